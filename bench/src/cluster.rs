@@ -45,22 +45,40 @@ pub struct Pod {
 impl Cluster {
     pub fn start(folder: &Path) -> Result<Self> {
         let shell = Shell::new("bench", folder)?;
-        ensure!(shell.run("ip route show")?.is_empty(), "this needs a network of its own. Use scripts/bench");
-        shell.run(&format!("ip link set lo up && ip route add local {POD_NETWORK}/16 dev lo"))?;
-        let (to_relay, to_store) = (Ocean::open(&shell, 1, ROUND_TRIP / 2)?, Ocean::open(&shell, 2, ROUND_TRIP)?);
+        ensure!(
+            shell.run("ip route show")?.is_empty(),
+            "this needs a network of its own. Use scripts/bench"
+        );
+        shell.run(&format!(
+            "ip link set lo up && ip route add local {POD_NETWORK}/16 dev lo"
+        ))?;
+        let (to_relay, to_store) = (
+            Ocean::open(&shell, 1, ROUND_TRIP / 2)?,
+            Ocean::open(&shell, 2, ROUND_TRIP)?,
+        );
         shell.feed("cc -static -O2 -o app -x c -", include_str!("app.c"))?;
         let kubernetes = Arc::new(Kubernetes::start(&folder.join("api"))?);
         kubernetes.shell.run(&format!(
             "kubectl create namespace {NAMESPACE} && kubectl -n {NAMESPACE} create serviceaccount {ACCOUNT}"
         ))?;
-        let mut cluster = Self { kubernetes, folder: folder.to_owned(), to_relay, to_store, pods: Mutex::default() };
-        cluster.pods = several_at_once(&Vec::from_iter(0..PODS), |number| cluster.make_pod(*number))?.into();
+        let mut cluster = Self {
+            kubernetes,
+            folder: folder.to_owned(),
+            to_relay,
+            to_store,
+            pods: Mutex::default(),
+        };
+        cluster.pods =
+            several_at_once(&Vec::from_iter(0..PODS), |number| cluster.make_pod(*number))?.into();
         Ok(cluster)
     }
 
     /// Its command line.
     pub fn app(&self, app: App) -> Vec<PathBuf> {
-        [self.folder.join("app")].into_iter().chain((app == App::Lasting).then(|| "stay".into())).collect()
+        [self.folder.join("app")]
+            .into_iter()
+            .chain((app == App::Lasting).then(|| "stay".into()))
+            .collect()
     }
 
     /// Running replicas of one workload. They take turns, since the API server remembers a token's review for 10 s and a
@@ -78,30 +96,56 @@ impl Cluster {
     }
 
     fn make_pod(&self, number: usize) -> Result<Pod> {
-        let (name, address) = (format!("web-{number}"), Ipv4Addr::from_bits(POD_NETWORK.to_bits() + 1 + number as u32));
-        let spec =
-            json!({ "serviceAccountName": ACCOUNT, "containers": [{ "name": CONTAINER, "image": "example/app:1" }] });
+        let (name, address) = (
+            format!("web-{number}"),
+            Ipv4Addr::from_bits(POD_NETWORK.to_bits() + 1 + number as u32),
+        );
+        let spec = json!({ "serviceAccountName": ACCOUNT, "containers": [{ "name": CONTAINER, "image": "example/app:1" }] });
         let pod = json!({ "metadata": { "name": name, "labels": { INJECTED_LABEL: "true" } }, "spec": spec });
         let uid = text_at(
-            &self.kubernetes.api("POST", &format!("/api/v1/namespaces/{NAMESPACE}/pods"), pod)?,
+            &self
+                .kubernetes
+                .api("POST", &format!("/api/v1/namespaces/{NAMESPACE}/pods"), pod)?,
             "/metadata/uid",
         )?;
         let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid });
         let request = json!({ "audiences": [POD_TOKEN_AUDIENCE], "boundObjectRef": bound, "expirationSeconds": 86400 });
         let token_file = self.folder.join(format!("{name}.token"));
-        fs::write(&token_file, self.kubernetes.token(NAMESPACE, ACCOUNT, request)?)?;
-        let named = Named { namespace: NAMESPACE.into(), service_account: ACCOUNT.into(), name, uid };
-        self.kubernetes.set_status(&named, "Running", &address.to_string())?;
-        Ok(Pod { address, token_file })
+        fs::write(
+            &token_file,
+            self.kubernetes.token(NAMESPACE, ACCOUNT, request)?,
+        )?;
+        let named = Named {
+            namespace: NAMESPACE.into(),
+            service_account: ACCOUNT.into(),
+            name,
+            uid,
+        };
+        self.kubernetes
+            .set_status(&named, "Running", &address.to_string())?;
+        Ok(Pod {
+            address,
+            token_file,
+        })
     }
 }
 
 /// For setting up. The results are in the order of the items.
-pub fn several_at_once<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> Result<T> + Sync) -> Result<Vec<T>> {
+pub fn several_at_once<I: Sync, T: Send>(
+    items: &[I],
+    work: impl Fn(&I) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
     thread::scope(|scope| {
         let shares = items.chunks(items.len().div_ceil(WORKERS).max(1));
-        let workers = Vec::from_iter(shares.map(|share| scope.spawn(|| share.iter().map(&work).collect::<Vec<_>>())));
-        let done = workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a worker panicked")));
-        done.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect()
+        let workers = Vec::from_iter(
+            shares.map(|share| scope.spawn(|| share.iter().map(&work).collect::<Vec<_>>())),
+        );
+        let done = workers
+            .into_iter()
+            .map(|worker| worker.join().map_err(|_| anyhow!("a worker panicked")));
+        done.collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect()
     })
 }

@@ -39,26 +39,59 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(Arguments { json, print_tools, cases }: Arguments) -> Result<ExitCode> {
-    let cases = if cases.is_empty() { Case::value_variants().into() } else { cases };
+fn run(
+    Arguments {
+        json,
+        print_tools,
+        cases,
+    }: Arguments,
+) -> Result<ExitCode> {
+    let cases = if cases.is_empty() {
+        Case::value_variants().into()
+    } else {
+        cases
+    };
     if print_tools {
-        say!("kubernetes helm openbao {}", if cases.contains(&Case::Enforcement) { cases::GUEST_TOOLS } else { "" });
+        say!(
+            "kubernetes helm openbao {}",
+            if cases.contains(&Case::Enforcement) {
+                cases::GUEST_TOOLS
+            } else {
+                ""
+            }
+        );
         return Ok(ExitCode::SUCCESS);
     }
     // Each running pod takes two pipes here.
     let most_files = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most_files,
+            maximum: most_files,
+        },
+    )?;
     let folder = tempfile::tempdir()?;
-    let (cluster, mut reports, mut status) = (Cluster::start(folder.path())?, Vec::new(), ExitCode::SUCCESS);
+    let (cluster, mut reports, mut status) = (
+        Cluster::start(folder.path())?,
+        Vec::new(),
+        ExitCode::SUCCESS,
+    );
     for case in &cases {
         note!("Measuring {}…", case.name());
-        let measured = case.measure(&cluster).and_then(|figures| Report::new(case.name(), figures));
+        let measured = case
+            .measure(&cluster)
+            .and_then(|figures| Report::new(case.name(), figures));
         let report = measured.unwrap_or_else(|error| {
             note!("{} was not measured: {error:#}", case.name());
             status = ExitCode::FAILURE;
             Report::unmeasured(case.name())
         });
-        if json { reports.push(report) } else { say!("{report}") }
+        if json {
+            reports.push(report)
+        } else {
+            say!("{report}")
+        }
     }
     if json {
         say!("{}", serde_json::to_string_pretty(&reports)?);

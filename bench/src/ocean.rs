@@ -37,18 +37,29 @@ impl Ocean {
     pub fn open(shell: &Shell, number: u8, round_trip: Duration) -> Result<Self> {
         let device = Iface::without_packet_info(&format!("ocean{number}"), Mode::Tun);
         let device = Arc::new(device.context("cannot open /dev/net/tun. Run it as root")?);
-        let ([near, far], name) = ([1, 2].map(|host| Ipv4Addr::new(10, 77, number, host)), device.name());
+        let ([near, far], name) = (
+            [1, 2].map(|host| Ipv4Addr::new(10, 77, number, host)),
+            device.name(),
+        );
         shell.run(&format!(
             "ip address add {near} peer {far} dev {name} && ip link set {name} txqueuelen {MAX_PACKETS_AT_SEA} up"
         ))?;
 
-        let (weather, (depart, at_sea)) = (Arc::<Mutex<Weather>>::default(), mpsc::sync_channel(MAX_PACKETS_AT_SEA));
+        let (weather, (depart, at_sea)) = (
+            Arc::<Mutex<Weather>>::default(),
+            mpsc::sync_channel(MAX_PACKETS_AT_SEA),
+        );
         let (shore, sky) = (device.clone(), weather.clone());
         thread::spawn(move || {
             let mut buffer = [0; 2048];
-            while let Some(packet) = shore.recv(&mut buffer).ok().and_then(|length| buffer.get(..length)) {
+            while let Some(packet) = shore
+                .recv(&mut buffer)
+                .ok()
+                .and_then(|length| buffer.get(..length))
+            {
                 let weather = *sky.lock();
-                _ = mirrored(packet, weather).map(|packet| depart.try_send((Instant::now() + round_trip / 2, packet)));
+                _ = mirrored(packet, weather)
+                    .map(|packet| depart.try_send((Instant::now() + round_trip / 2, packet)));
             }
         });
         thread::spawn(move || {

@@ -54,22 +54,38 @@ pub struct Site<'a> {
 
 impl<'a> Site<'a> {
     pub fn start(cluster: &'a Cluster, distance: Distance) -> Result<Self> {
-        [&cluster.to_relay, &cluster.to_store].iter().for_each(|ocean| ocean.set(Weather::default()));
+        [&cluster.to_relay, &cluster.to_store]
+            .iter()
+            .for_each(|ocean| ocean.set(Weather::default()));
         let folder = tempfile::tempdir_in(&cluster.folder)?.keep();
         let ends = |ocean: &Ocean| match (distance, free_address()) {
             (Distance::Loopback, address) => (address, address),
-            (Distance::Ocean, address) => ((ocean.near, address.port()).into(), (ocean.far, address.port()).into()),
+            (Distance::Ocean, address) => (
+                (ocean.near, address.port()).into(),
+                (ocean.far, address.port()).into(),
+            ),
         };
         let ((store_at_home, store_address), (relay_at_home, relay_address)) =
             (ends(&cluster.to_store), ends(&cluster.to_relay));
         let store = Store::start_at(&folder.join("store"), Storage::Raft, store_at_home)?;
         let mut relay = RelayHost::start_at(&folder.join("relay"), relay_at_home)?;
-        relay.shell = relay.shell.with("CLOUDTASER_RELAY_ADDRESS", relay_address.to_string());
+        relay.shell = relay
+            .shell
+            .with("CLOUDTASER_RELAY_ADDRESS", relay_address.to_string());
         let eu = EuHost::bootstrap(&folder.join("eu"), &store, &[])?;
         eu.add_relay(&relay)?;
         let (port, operator) = (eu.start_port()?, introduce(cluster, &eu, "bench")?);
         eu.grant(&format!("bench {NAMESPACE}/{ACCOUNT} '{FOLDER}/*'"))?;
-        let site = Self { cluster, operator, port, relay, store, eu, store_address, folder };
+        let site = Self {
+            cluster,
+            operator,
+            port,
+            relay,
+            store,
+            eu,
+            store_address,
+            folder,
+        };
         site.allow_direct_logins()?;
         site.write_secrets(1, 32)?;
         Ok(site)
@@ -82,8 +98,16 @@ impl<'a> Site<'a> {
     /// Returns their paths. Each has one field of that size, and the first has `PW` too.
     pub fn write_secrets(&self, count: usize, bytes: usize) -> Result<String> {
         let write = |number| {
-            let (path, field, filler) = (format!("{FOLDER}/{number}"), format!("FIELD_{number}"), "x".repeat(bytes));
-            let fields = if number == 0 { json!({ field: filler, "PW": VALUE }) } else { json!({ field: filler }) };
+            let (path, field, filler) = (
+                format!("{FOLDER}/{number}"),
+                format!("FIELD_{number}"),
+                "x".repeat(bytes),
+            );
+            let fields = if number == 0 {
+                json!({ field: filler, "PW": VALUE })
+            } else {
+                json!({ field: filler })
+            };
             self.store.put(&path, fields).map(|()| path)
         };
         Ok((0..count).map(write).collect::<Result<Vec<_>>>()?.join(","))
@@ -94,8 +118,16 @@ impl<'a> Site<'a> {
         let mut command = Command::new(static_wrapper()?);
         command.args(self.cluster.app(app)).env_clear();
         for (name, value) in [
-            ("BROKER", SocketAddr::from((pod.address, self.operator.broker.port())).to_string().into()),
-            ("CLUSTER_KEY_FILE", self.operator.shell.folder.join("cluster-key")),
+            (
+                "BROKER",
+                SocketAddr::from((pod.address, self.operator.broker.port()))
+                    .to_string()
+                    .into(),
+            ),
+            (
+                "CLUSTER_KEY_FILE",
+                self.operator.shell.folder.join("cluster-key"),
+            ),
             ("TOKEN_FILE", pod.token_file.clone()),
             ("CONTAINER", CONTAINER.into()),
             ("SECRET_PATHS", format!("{FOLDER}/0").into()),
@@ -106,22 +138,36 @@ impl<'a> Site<'a> {
     }
 
     pub fn direct_client(&self, pod: &Pod, app: App) -> Result<Command> {
-        let mut command = self.to_the_store(static_wrapper()?.with_file_name("cloudtaser-direct-client"), pod)?;
+        let mut command = self.to_the_store(
+            static_wrapper()?.with_file_name("cloudtaser-direct-client"),
+            pod,
+        )?;
         command.args(self.cluster.app(app));
         Ok(command)
     }
 
     pub fn two_curls(&self, pod: &Pod, app: App) -> Result<Command> {
         let mut command = self.to_the_store("/bin/sh".into(), pod)?;
-        let resolve = format!("{SERVER_NAME}:{}:{}", self.store_address.port(), self.store_address.ip());
-        command.args(["-c", CURL, "sh"]).args(self.cluster.app(app)).env("RESOLVE", resolve);
+        let resolve = format!(
+            "{SERVER_NAME}:{}:{}",
+            self.store_address.port(),
+            self.store_address.ip()
+        );
+        command
+            .args(["-c", CURL, "sh"])
+            .args(self.cluster.app(app))
+            .env("RESOLVE", resolve);
         Ok(command)
     }
 
     /// In exec mode, with no sink, cache or listener, and little logging.
     pub fn bao_agent(&self, pod: &Pod, app: App) -> Result<Command> {
-        let (store, authority, token, app) =
-            (self.store.url(), self.store.ca_file(), &pod.token_file, self.cluster.app(app));
+        let (store, authority, token, app) = (
+            self.store.url(),
+            self.store.ca_file(),
+            &pod.token_file,
+            self.cluster.app(app),
+        );
         let settings = format!(
             r#"log_level = "error"
             vault {{ address = "{store}", ca_cert = {authority:?} }}
@@ -144,15 +190,25 @@ impl<'a> Site<'a> {
         eventually("the store to be idle", || {
             let before = busy()?;
             thread::sleep(Duration::from_millis(300));
-            (busy()? - before <= Duration::from_millis(20)).then_some(()).context("it is busy")
+            (busy()? - before <= Duration::from_millis(20))
+                .then_some(())
+                .context("it is busy")
         })
     }
 
     fn to_the_store(&self, program: PathBuf, pod: &Pod) -> Result<Command> {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", search_path()?).env("TOKEN_FILE", &pod.token_file);
-        command.env("STORE_URL", format!("https://{SERVER_NAME}:{}", self.store_address.port()));
-        command.env("STORE_ADDRESS", self.store_address.to_string()).env("STORE_CA", self.store.ca_file());
+        command
+            .env_clear()
+            .env("PATH", search_path()?)
+            .env("TOKEN_FILE", &pod.token_file);
+        command.env(
+            "STORE_URL",
+            format!("https://{SERVER_NAME}:{}", self.store_address.port()),
+        );
+        command
+            .env("STORE_ADDRESS", self.store_address.to_string())
+            .env("STORE_CA", self.store.ca_file());
         command.env("SECRET_PATH", format!("{FOLDER}/0"));
         Ok(command)
     }
@@ -160,7 +216,8 @@ impl<'a> Site<'a> {
     /// The store's call back to the API server never crosses the ocean, which favours the direct clients.
     fn allow_direct_logins(&self) -> Result<()> {
         let kubernetes = &self.cluster.kubernetes;
-        let reviewer = kubernetes.token(&self.operator.namespace, "cloudtaser-operator", json!({}))?;
+        let reviewer =
+            kubernetes.token(&self.operator.namespace, "cloudtaser-operator", json!({}))?;
         let config = json!({
             "kubernetes_host": format!("https://{}", kubernetes.address), "token_reviewer_jwt": reviewer,
             "kubernetes_ca_cert": fs::read_to_string(kubernetes.shell.folder.join("ca.pem"))?,
@@ -169,7 +226,8 @@ impl<'a> Site<'a> {
             "bound_service_account_namespaces": NAMESPACE, "bound_service_account_names": ACCOUNT,
             "audience": POD_TOKEN_AUDIENCE, "token_policies": "bench", "token_ttl": "1h",
         });
-        let policy = json!({ "policy": format!(r#"path "{FOLDER}/*" {{ capabilities = ["read"] }}"#) });
+        let policy =
+            json!({ "policy": format!(r#"path "{FOLDER}/*" {{ capabilities = ["read"] }}"#) });
         for (path, body) in [
             ("sys/auth/kubernetes", json!({ "type": "kubernetes" })),
             ("auth/kubernetes/config", config),
@@ -183,16 +241,30 @@ impl<'a> Site<'a> {
 }
 
 pub fn bao() -> Result<PathBuf> {
-    std::env::split_paths(&search_path()?).map(|folder| folder.join("bao")).find(|it| it.exists()).context("no bao")
+    std::env::split_paths(&search_path()?)
+        .map(|folder| folder.join("bao"))
+        .find(|it| it.exists())
+        .context("no bao")
 }
 
 fn introduce(cluster: &Cluster, eu: &EuHost, name: &str) -> Result<Operator> {
     let namespace = format!("operator-{:08x}", fastrand::u32(..));
     // It listens on every address, so its port is below those of the rig's other parts.
     static NEXT_PORT: AtomicU16 = AtomicU16::new(10_000);
-    let every_pod = SocketAddr::from((Ipv4Addr::UNSPECIFIED, NEXT_PORT.fetch_add(1, Ordering::Relaxed)));
-    let operator =
-        Operator::start_at(&cluster.kubernetes, &cluster.folder.join(&namespace), &namespace, every_pod, &[])?;
-    cluster.kubernetes.shell.feed(&operator.activate_command(), &eu.introduce(name)?)?;
+    let every_pod = SocketAddr::from((
+        Ipv4Addr::UNSPECIFIED,
+        NEXT_PORT.fetch_add(1, Ordering::Relaxed),
+    ));
+    let operator = Operator::start_at(
+        &cluster.kubernetes,
+        &cluster.folder.join(&namespace),
+        &namespace,
+        every_pod,
+        &[],
+    )?;
+    cluster
+        .kubernetes
+        .shell
+        .feed(&operator.activate_command(), &eu.introduce(name)?)?;
     Ok(operator)
 }

@@ -35,17 +35,32 @@ impl Started {
         // Unlike a pipe, a socket can have a deadline.
         let (output, its_end) = UnixStream::pair()?;
         output.set_read_timeout(Some(PATIENCE))?;
-        command.stdin(Stdio::piped()).stdout(OwnedFd::from(its_end)).stderr(Stdio::piped());
+        command
+            .stdin(Stdio::piped())
+            .stdout(OwnedFd::from(its_end))
+            .stderr(Stdio::piped());
         let launched_at = Instant::now();
         let (mut child, program) = (command.spawn()?, command.get_program().to_owned());
         drop(command);
         // `bao agent` prints a banner first.
-        if !BufReader::new(output).lines().map_while(Result::ok).any(|line| line == VALUE) {
+        if !BufReader::new(output)
+            .lines()
+            .map_while(Result::ok)
+            .any(|line| line == VALUE)
+        {
             child.kill()?;
             let ended = child.wait_with_output()?;
-            bail!("{program:?} ended with {}: {}", ended.status, String::from_utf8_lossy(&ended.stderr));
+            bail!(
+                "{program:?} ended with {}: {}",
+                ended.status,
+                String::from_utf8_lossy(&ended.stderr)
+            );
         }
-        Ok(Self { took: launched_at.elapsed(), launched_at, child })
+        Ok(Self {
+            took: launched_at.elapsed(),
+            launched_at,
+            child,
+        })
     }
 
     pub fn milliseconds(&self) -> f64 {
@@ -54,7 +69,11 @@ impl Started {
 
     /// Whether it was a wrapper that had to ask more than once. It waits for the app to end.
     pub fn has_retried(&mut self) -> bool {
-        self.child.stderr.take().and_then(|log| io::read_to_string(log).ok()).is_some_and(|log| log.contains(RETRYING))
+        self.child
+            .stderr
+            .take()
+            .and_then(|log| io::read_to_string(log).ok())
+            .is_some_and(|log| log.contains(RETRYING))
     }
 
     pub fn pid(&self) -> Pid {
@@ -81,7 +100,13 @@ pub struct Crowd {
 impl Crowd {
     /// Each is launched by a thread of its own, and those all begin together.
     pub fn launch(commands: Vec<Command>) -> Self {
-        let (barrier, mut crowd) = (&Barrier::new(commands.len()), Self { started: Vec::new(), failures: Vec::new() });
+        let (barrier, mut crowd) = (
+            &Barrier::new(commands.len()),
+            Self {
+                started: Vec::new(),
+                failures: Vec::new(),
+            },
+        );
         thread::scope(|scope| {
             let launch = |command| {
                 scope.spawn(move || {
@@ -107,7 +132,9 @@ impl Crowd {
     pub fn seconds(&self) -> f64 {
         let first = self.started.iter().map(|it| it.launched_at).min();
         let last = self.started.iter().map(|it| it.launched_at + it.took).max();
-        first.zip(last).map_or(f64::NAN, |(first, last)| (last - first).as_secs_f64())
+        first
+            .zip(last)
+            .map_or(f64::NAN, |(first, last)| (last - first).as_secs_f64())
     }
 }
 
@@ -120,7 +147,11 @@ pub fn interleaved<T>(
     let (mut our_samples, mut their_samples) = (Vec::new(), Vec::new());
     for round in 0..rounds {
         for is_ours in [round % 2 == 0, round % 2 == 1] {
-            if is_ours { our_samples.push(ours()?) } else { their_samples.push(theirs()?) }
+            if is_ours {
+                our_samples.push(ours()?)
+            } else {
+                their_samples.push(theirs()?)
+            }
         }
     }
     Ok((our_samples, their_samples))

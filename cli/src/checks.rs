@@ -27,21 +27,35 @@ pub struct Check {
 
 impl Check {
     pub fn ok(part: impl ToString, finding: impl ToString) -> Self {
-        Self { part: part.to_string(), state: State::Ok, finding: finding.to_string(), fix: None }
+        Self {
+            part: part.to_string(),
+            state: State::Ok,
+            finding: finding.to_string(),
+            fix: None,
+        }
     }
 
     pub fn failed(part: impl ToString, finding: impl ToString, fix: impl ToString) -> Self {
-        Self { state: State::Failed, fix: Some(fix.to_string()).filter(|it| !it.is_empty()), ..Self::ok(part, finding) }
+        Self {
+            state: State::Failed,
+            fix: Some(fix.to_string()).filter(|it| !it.is_empty()),
+            ..Self::ok(part, finding)
+        }
     }
 
     pub fn warning(part: impl ToString, finding: impl ToString, fix: impl ToString) -> Self {
-        Self { state: State::Warning, ..Self::failed(part, finding, fix) }
+        Self {
+            state: State::Warning,
+            ..Self::failed(part, finding, fix)
+        }
     }
 
     /// From one of our own messages, whose first sentence is the cause and whose rest is the next step.
     pub fn of_message(part: impl ToString, message: &str, otherwise: &str) -> Self {
         let message = Vec::from_iter(message.split_whitespace()).join(" ");
-        let (finding, fix) = message.split_once(". ").unwrap_or((message.trim_end_matches('.'), otherwise));
+        let (finding, fix) = message
+            .split_once(". ")
+            .unwrap_or((message.trim_end_matches('.'), otherwise));
         Self::failed(part, finding, fix)
     }
 
@@ -56,9 +70,19 @@ impl Check {
             State::Warning => ("warn", AnsiColor::Yellow),
             State::Failed => ("FAIL", AnsiColor::Red),
         };
-        let (style, [part, finding]) = (colour.on_default(), [&self.part, &self.finding].map(|it| printable(it)));
-        let fix = self.fix.as_ref().map(|fix| format!("\n      {}", printable(fix))).unwrap_or_default();
-        _ = writeln!(anstream::stdout(), "{style}{word:4}{style:#}  {part}: {finding}{fix}");
+        let (style, [part, finding]) = (
+            colour.on_default(),
+            [&self.part, &self.finding].map(|it| printable(it)),
+        );
+        let fix = self
+            .fix
+            .as_ref()
+            .map(|fix| format!("\n      {}", printable(fix)))
+            .unwrap_or_default();
+        _ = writeln!(
+            anstream::stdout(),
+            "{style}{word:4}{style:#}  {part}: {finding}{fix}"
+        );
     }
 }
 

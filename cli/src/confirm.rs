@@ -11,5 +11,9 @@ pub fn confirmed(action: &str) -> Result<bool> {
         return Ok(false);
     }
     note!("\nType yes to {action}:");
-    Ok(io::stdin().lines().next().transpose()?.is_some_and(|answer| answer.trim() == "yes"))
+    Ok(io::stdin()
+        .lines()
+        .next()
+        .transpose()?
+        .is_some_and(|answer| answer.trim() == "yes"))
 }

@@ -44,7 +44,8 @@ enum Side {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::from_arg_matches(&manual::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let arguments = Arguments::from_arg_matches(&manual::command().get_matches())
+        .unwrap_or_else(|error| error.exit());
     cloudtaser_host::daemon::main("cloudtaser-cli", async {
         match arguments.side {
             Side::Source(arguments) => source::run(arguments).await,

@@ -92,11 +92,18 @@ impl PlanFile {
     /// Without the Secrets that no workload is left to use.
     pub fn load(&self) -> Result<Plan> {
         let file = &self.plan;
-        ensure!(files::exists(file)?, "there is no {}. `cloudtaser-cli target discover` writes it", file.display());
-        let mut plan: Plan = files::parse_toml(&files::read_text_up_to(file, MAX_BYTES)?, file, VERSION)?;
+        ensure!(
+            files::exists(file)?,
+            "there is no {}. `cloudtaser-cli target discover` writes it",
+            file.display()
+        );
+        let mut plan: Plan =
+            files::parse_toml(&files::read_text_up_to(file, MAX_BYTES)?, file, VERSION)?;
         let used = BTreeSet::from_iter(plan.workloads.iter().flat_map(Workload::secret_names));
-        plan.secrets.retain(|secret| used.contains(&secret.to_string()));
-        plan.check(&used).with_context(|| file.display().to_string())?;
+        plan.secrets
+            .retain(|secret| used.contains(&secret.to_string()));
+        plan.check(&used)
+            .with_context(|| file.display().to_string())?;
         Ok(plan)
     }
 }
@@ -110,30 +117,55 @@ impl Plan {
     pub fn needs(&self) -> Result<BTreeMap<cloudtaser_protocol::Workload, Fields>> {
         let (secrets, mut needs) = (self.secrets_by_name(), BTreeMap::<_, Fields>::new());
         for workload in &self.workloads {
-            let account = cloudtaser_protocol::Workload::new(workload.namespace.as_str(), &workload.service_account)?;
-            let moved = workload.secret_names().filter_map(|name| secrets.get(&name)).map(|it| (&it.path, &it.keys));
+            let account = cloudtaser_protocol::Workload::new(
+                workload.namespace.as_str(),
+                &workload.service_account,
+            )?;
+            let moved = workload
+                .secret_names()
+                .filter_map(|name| secrets.get(&name))
+                .map(|it| (&it.path, &it.keys));
             for (path, fields) in moved.chain(&workload.store_fields) {
-                needs.entry(account.clone()).or_default().entry(path.clone()).or_default().extend(fields.clone());
+                needs
+                    .entry(account.clone())
+                    .or_default()
+                    .entry(path.clone())
+                    .or_default()
+                    .extend(fields.clone());
             }
         }
         Ok(needs)
     }
 
     pub fn secrets_by_name(&self) -> BTreeMap<String, &Secret> {
-        self.secrets.iter().map(|secret| (secret.to_string(), secret)).collect()
+        self.secrets
+            .iter()
+            .map(|secret| (secret.to_string(), secret))
+            .collect()
     }
 
     fn check(&self, used: &BTreeSet<String>) -> Result<()> {
         let secrets = self.secrets_by_name();
-        ensure!(secrets.len() == self.secrets.len(), "a Secret is listed twice. Keep one entry");
+        ensure!(
+            secrets.len() == self.secrets.len(),
+            "a Secret is listed twice. Keep one entry"
+        );
         for name in used {
             ensure!(
                 secrets.contains_key(name),
                 "a workload uses the Secret {name:?}, which is not listed. Delete both or neither"
             );
         }
-        let of_the_store = self.workloads.iter().flat_map(|workload| workload.store_fields.keys());
-        for path in self.secrets.iter().map(|secret| &secret.path).chain(of_the_store) {
+        let of_the_store = self
+            .workloads
+            .iter()
+            .flat_map(|workload| workload.store_fields.keys());
+        for path in self
+            .secrets
+            .iter()
+            .map(|secret| &secret.path)
+            .chain(of_the_store)
+        {
             path.parse::<SecretPath>()?.check_not_reserved()?;
         }
         Ok(())
@@ -143,7 +175,9 @@ impl Plan {
 impl Workload {
     /// Each is `NAMESPACE/NAME`.
     pub fn secret_names(&self) -> impl Iterator<Item = String> {
-        self.secrets.iter().map(|name| format!("{}/{name}", self.namespace))
+        self.secrets
+            .iter()
+            .map(|name| format!("{}/{name}", self.namespace))
     }
 }
 

@@ -24,7 +24,9 @@ pub fn ask(prompt: &str, is_whole: impl Fn(&str) -> bool) -> Result<Zeroizing<St
     }
     let (mut token, mut prompt) = (Zeroizing::new(String::new()), prompt);
     loop {
-        let line = Zeroizing::new(rpassword::prompt_password(prompt).context("cannot read from the terminal")?);
+        let line = Zeroizing::new(
+            rpassword::prompt_password(prompt).context("cannot read from the terminal")?,
+        );
         token.push_str(&line);
         if line.is_empty() || is_whole(&token) {
             return Ok(token);

@@ -33,17 +33,24 @@ pub struct StoreOptions {
 
 /// `BAO_<name>` wins over `VAULT_<name>` even when it is empty, and an empty one counts as unset.
 fn variable(name: &str) -> Option<String> {
-    let value = env::var(format!("BAO_{name}")).or_else(|_| env::var(format!("VAULT_{name}"))).ok()?;
+    let value = env::var(format!("BAO_{name}"))
+        .or_else(|_| env::var(format!("VAULT_{name}")))
+        .ok()?;
     Some(trim(&value).to_owned()).filter(|value| !value.is_empty())
 }
 
 impl StoreOptions {
     fn address(&self) -> Option<String> {
-        self.secretstore_address.as_deref().map(|address| trim(address).to_owned()).or_else(|| variable("ADDR"))
+        self.secretstore_address
+            .as_deref()
+            .map(|address| trim(address).to_owned())
+            .or_else(|| variable("ADDR"))
     }
 
     fn namespace(&self) -> Option<String> {
-        self.secretstore_namespace.clone().or_else(|| variable("NAMESPACE"))
+        self.secretstore_namespace
+            .clone()
+            .or_else(|| variable("NAMESPACE"))
     }
 
     /// Whether nothing given points away from the Port's own store.
@@ -52,39 +59,65 @@ impl StoreOptions {
             given.is_none_or(|it| it.trim_matches('/') == stored.trim_matches('/'))
         };
         same(self.address(), &port.store.address)
-            && same(self.namespace(), port.store.namespace.as_deref().unwrap_or_default())
+            && same(
+                self.namespace(),
+                port.store.namespace.as_deref().unwrap_or_default(),
+            )
     }
 
     /// What is given here, with the gaps filled from the Port's settings if they are for the same store.
     pub fn settings(&self, port: Option<&PortConfig>) -> Result<Settings> {
-        if variable("SKIP_VERIFY").is_some_and(|value| !matches!(value.to_lowercase().as_str(), "0" | "f" | "false")) {
+        if variable("SKIP_VERIFY")
+            .is_some_and(|value| !matches!(value.to_lowercase().as_str(), "0" | "f" | "false"))
+        {
             note!(
                 "BAO_SKIP_VERIFY and VAULT_SKIP_VERIFY are not honoured: the store's certificate is always verified."
             );
         }
-        let stored = port.filter(|port| self.agree_with(port)).map(PortConfig::store_settings).transpose()?;
+        let stored = port
+            .filter(|port| self.agree_with(port))
+            .map(PortConfig::store_settings)
+            .transpose()?;
         let stored = stored.as_ref();
-        let identity = client_certificate()?.map(|client| client.read_pem(Path::new("."))).transpose()?;
+        let identity = client_certificate()?
+            .map(|client| client.read_pem(Path::new(".")))
+            .transpose()?;
         Ok(Settings {
-            address: self.address().or_else(|| Some(stored?.address.clone())).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+            address: self
+                .address()
+                .or_else(|| Some(stored?.address.clone()))
+                .unwrap_or_else(|| DEFAULT_ADDRESS.into()),
             ca_pem: self.ca_pem()?.or_else(|| stored?.ca_pem.clone()),
-            namespace: self.namespace().or_else(|| stored?.namespace.clone()).filter(|name| !name.is_empty()),
-            tls_server_name: variable("TLS_SERVER_NAME").or_else(|| stored?.tls_server_name.clone()),
+            namespace: self
+                .namespace()
+                .or_else(|| stored?.namespace.clone())
+                .filter(|name| !name.is_empty()),
+            tls_server_name: variable("TLS_SERVER_NAME")
+                .or_else(|| stored?.tls_server_name.clone()),
             client_identity_pem: identity.or_else(|| stored?.client_identity_pem.clone()),
-            proxy: variable("PROXY_ADDR").or_else(|| variable("HTTP_PROXY")).map_or(Proxy::FromEnvironment, Proxy::Url),
-            timeout: variable("CLIENT_TIMEOUT").map_or(Ok(DEFAULT_TIMEOUT), |text| parse_timeout(&text))?,
+            proxy: variable("PROXY_ADDR")
+                .or_else(|| variable("HTTP_PROXY"))
+                .map_or(Proxy::FromEnvironment, Proxy::Url),
+            timeout: variable("CLIENT_TIMEOUT")
+                .map_or(Ok(DEFAULT_TIMEOUT), |text| parse_timeout(&text))?,
         })
     }
 
     fn ca_pem(&self) -> Result<Option<String>> {
-        if let Some(file) = self.secretstore_ca_cert.clone().or_else(|| variable("CACERT").map(Into::into)) {
+        if let Some(file) = self
+            .secretstore_ca_cert
+            .clone()
+            .or_else(|| variable("CACERT").map(Into::into))
+        {
             return Ok(Some(files::read_text(&file)?.to_string()));
         }
         let (None, Some(folder)) = (variable("CACERT_BYTES"), variable("CAPATH")) else {
             return Ok(variable("CACERT_BYTES"));
         };
         let mut bundle = Vec::new();
-        for entry in fs::read_dir(&folder).with_context(|| format!("cannot read the CA folder {folder}"))? {
+        for entry in
+            fs::read_dir(&folder).with_context(|| format!("cannot read the CA folder {folder}"))?
+        {
             let path = entry?.path();
             if path.is_file() {
                 bundle.push(files::read_text(&path)?.to_string());
@@ -99,9 +132,14 @@ impl StoreOptions {
     }
 
     pub fn admin_token(&self) -> Result<Token> {
-        let saved_by_login =
-            variable("TOKEN_PATH").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".vault-token")));
-        let token = match (&self.token_file, variable("TOKEN"), saved_by_login.filter(|file| file.exists())) {
+        let saved_by_login = variable("TOKEN_PATH")
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".vault-token")));
+        let token = match (
+            &self.token_file,
+            variable("TOKEN"),
+            saved_by_login.filter(|file| file.exists()),
+        ) {
             (Some(file), ..) => secret_input::from_file(file)?,
             (None, Some(token), _) => token.into(),
             (None, None, Some(file)) => files::read_text(&file)?,
@@ -118,8 +156,13 @@ impl StoreOptions {
 
 pub fn client_certificate() -> Result<Option<ClientCertificate>> {
     let (certificate, key) = (variable("CLIENT_CERT"), variable("CLIENT_KEY"));
-    ensure!(certificate.is_some() == key.is_some(), "set both BAO_CLIENT_CERT and BAO_CLIENT_KEY, or neither");
-    let Some((certificate, key)) = certificate.zip(key) else { return Ok(None) };
+    ensure!(
+        certificate.is_some() == key.is_some(),
+        "set both BAO_CLIENT_CERT and BAO_CLIENT_KEY, or neither"
+    );
+    let Some((certificate, key)) = certificate.zip(key) else {
+        return Ok(None);
+    };
     Ok(Some(ClientCertificate {
         certificate_file: std::path::absolute(certificate)?,
         key_file: std::path::absolute(key)?,
@@ -127,8 +170,16 @@ pub fn client_certificate() -> Result<Option<ClientCertificate>> {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration> {
-    let timeout = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    let timeout = timeout.with_context(|| format!("BAO_CLIENT_TIMEOUT is {text:?}. Write it like 30 or 30s"))?;
+    let timeout = text
+        .parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text));
+    let timeout = timeout
+        .with_context(|| format!("BAO_CLIENT_TIMEOUT is {text:?}. Write it like 30 or 30s"))?;
     // Zero means "the default" to `bao`.
-    Ok(if timeout.is_zero() { DEFAULT_TIMEOUT } else { timeout.min(Duration::from_secs(24 * 3600)) })
+    Ok(if timeout.is_zero() {
+        DEFAULT_TIMEOUT
+    } else {
+        timeout.min(Duration::from_secs(24 * 3600))
+    })
 }

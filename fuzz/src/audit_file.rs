@@ -5,7 +5,9 @@ use std::io::Write;
 use cloudtaser_audit::Reader;
 
 pub fn run(input: &[u8]) -> usize {
-    let Some((pause, content)) = input.split_first() else { return 0 };
+    let Some((pause, content)) = input.split_first() else {
+        return 0;
+    };
     let folder = tempfile::tempdir().unwrap();
     let mut file = tempfile::NamedTempFile::new_in(&folder).unwrap();
     let (mut reader, mut lines) = (Reader::new(file.path()), Vec::new());
@@ -13,6 +15,10 @@ pub fn run(input: &[u8]) -> usize {
         file.write_all(part).unwrap();
         lines.extend(std::iter::from_fn(|| reader.next_line().unwrap()));
     }
-    assert!(lines.iter().eq(content.split_inclusive(|byte| *byte == b'\n').filter(|line| line.ends_with(b"\n"))));
+    assert!(
+        lines.iter().eq(content
+            .split_inclusive(|byte| *byte == b'\n')
+            .filter(|line| line.ends_with(b"\n")))
+    );
     lines.len()
 }

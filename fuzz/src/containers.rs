@@ -16,8 +16,13 @@ pub fn run(input: &[u8]) -> usize {
         grant_fits_its_voucher(first, second),
         becomes_an_event(&text),
         is_secret_variable(first, second),
-        refers(&text) && plain_reference(&text).inspect(|(path, _)| assert!(!path.contains([',', '#']))).is_some(),
-        grpc::unframe(input).inspect(|message| assert_eq!(grpc::frame(message).unwrap(), input)).is_some(),
+        refers(&text)
+            && plain_reference(&text)
+                .inspect(|(path, _)| assert!(!path.contains([',', '#'])))
+                .is_some(),
+        grpc::unframe(input)
+            .inspect(|message| assert_eq!(grpc::frame(message).unwrap(), input))
+            .is_some(),
     ])
 }
 
@@ -25,7 +30,12 @@ pub fn run(input: &[u8]) -> usize {
 fn grant_fits_its_voucher(named: &str, pulled: &str) -> bool {
     let vouched = with_digest(named, &[pulled.into()]);
     for granted in [named, &vouched] {
-        assert!(spellings(granted).iter().any(|pattern| wildmatch(pattern, &vouched)) || granted.contains('*'));
+        assert!(
+            spellings(granted)
+                .iter()
+                .any(|pattern| wildmatch(pattern, &vouched))
+                || granted.contains('*')
+        );
     }
     vouched != named
 }
@@ -34,7 +44,9 @@ fn becomes_an_event(message: &str) -> bool {
     let ended = json!({ "exitCode": FAILED, "message": message, "containerID": message });
     let container = from_value(json!({ "name": "app", "state": { "terminated": ended } })).unwrap();
     let pod = from_value(json!({ "metadata": { "uid": "u" } })).unwrap();
-    let Some(event) = failure_events::event_for(&pod, "containers", &container) else { return false };
+    let Some(event) = failure_events::event_for(&pod, "containers", &container) else {
+        return false;
+    };
     let (name, message) = (event.metadata.name.unwrap(), event.message.unwrap());
     assert!(name.len() <= 18 && message.len() < 1024 && !message.contains(char::is_control));
     true
@@ -42,6 +54,9 @@ fn becomes_an_event(message: &str) -> bool {
 
 fn is_secret_variable(entry: &str, names: &str) -> bool {
     let is_listed = cloudtaser_interposer::is_listed(entry.as_bytes(), names.as_bytes());
-    assert!(!is_listed || format!("={names}=").contains(&format!("={}=", entry.split('=').next().unwrap())));
+    assert!(
+        !is_listed
+            || format!("={names}=").contains(&format!("={}=", entry.split('=').next().unwrap()))
+    );
     is_listed
 }

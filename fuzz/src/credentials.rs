@@ -14,13 +14,20 @@ static KEY: LazyLock<SecretKey> = LazyLock::new(SecretKey::generate);
 
 pub fn run(input: &[u8]) -> usize {
     let text = String::from_utf8_lossy(input);
-    let summed = Vec::from_iter(input.iter().chain(digest(&SHA256, input).as_ref().iter().take(5)).copied());
+    let summed = Vec::from_iter(
+        input
+            .iter()
+            .chain(digest(&SHA256, input).as_ref().iter().take(5))
+            .copied(),
+    );
     crate::accepted([
         token(&text).is_some(),
         token(&format!("ct1-{}", BASE32_NOPAD.encode(&summed))).is_some(),
         Binding::from_text(&text).is_ok(),
         signed_binding(input).is_some(),
-        text.parse::<PublicKey>().inspect(|key| assert_eq!(key.to_string().parse(), Ok(*key))).is_ok(),
+        text.parse::<PublicKey>()
+            .inspect(|key| assert_eq!(key.to_string().parse(), Ok(*key)))
+            .is_ok(),
         PublicKey::all_from_pem(&text).is_ok(),
         SecretKey::from_pem(&text).is_ok(),
         key_set_and_token(&text).is_some(),
@@ -35,7 +42,11 @@ fn token(text: &str) -> Option<()> {
 
 fn signed_binding(input: &[u8]) -> Option<()> {
     let key = KEY.public().to_vec();
-    let message = wire::Binding { introduction_key: key.clone(), cluster_key: key, ..Message::decode(input).ok()? };
+    let message = wire::Binding {
+        introduction_key: key.clone(),
+        cluster_key: key,
+        ..Message::decode(input).ok()?
+    };
     let payload = message.encode_to_vec();
     let signature = KEY.sign(&[b"cloudtaser binding v1\0", payload.as_slice()].concat());
     let binding = Binding::open(Some(wire::Signed { payload, signature })).ok()?;
@@ -46,11 +57,25 @@ fn signed_binding(input: &[u8]) -> Option<()> {
 /// The first line is a key set, and the others are a token's parts. Nothing that was not signed may pass.
 fn key_set_and_token(text: &str) -> Option<()> {
     let (keys, parts) = text.split_once('\n')?;
-    let token = Vec::from_iter(parts.lines().map(|part| BASE64URL_NOPAD.encode(part.as_bytes()))).join(".");
-    let cluster =
-        ClusterIdentity { key: KEY.public(), issuer: "i".into(), signing_keys: keys.into(), operator: "o".into() };
-    let offer = wire::KeyOffer { key_set: keys.into(), proof: Some(token.into()) };
+    let token = Vec::from_iter(
+        parts
+            .lines()
+            .map(|part| BASE64URL_NOPAD.encode(part.as_bytes())),
+    )
+    .join(".");
+    let cluster = ClusterIdentity {
+        key: KEY.public(),
+        issuer: "i".into(),
+        signing_keys: keys.into(),
+        operator: "o".into(),
+    };
+    let offer = wire::KeyOffer {
+        key_set: keys.into(),
+        proof: Some(token.into()),
+    };
     assert!(key_set::are_the_same(keys, keys) && key_set::proved_at(&offer, &cluster).is_none());
-    assert!(crate::pod_token::verify(offer.proof.as_ref(), &"prod".parse().unwrap(), &cluster).is_err());
+    assert!(
+        crate::pod_token::verify(offer.proof.as_ref(), &"prod".parse().unwrap(), &cluster).is_err()
+    );
     key_set::key_named(keys, Some("a")).map(drop)
 }

@@ -15,22 +15,31 @@ pub fn run(input: &[u8]) -> usize {
     let pairs = text.lines().filter_map(|line| line.split_once(' '));
     let all = BTreeMap::from_iter(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
     enforcement_of(&all);
-    let excluded = BTreeMap::from(mesh::exclusions(&all, &all, 8443).map(|(key, ports)| (key.to_owned(), ports)));
+    let excluded = BTreeMap::from(
+        mesh::exclusions(&all, &all, 8443).map(|(key, ports)| (key.to_owned(), ports)),
+    );
     assert!(excluded.values().all(|ports| ports.contains("8443")));
 
     let (image, pattern) = text.split_once(' ').unwrap_or((&text, ""));
     let image = ImageName::parse(image).inspect(stays_in_its_path).ok();
     crate::accepted([
-        Request::parse(input).inspect(|request| assert!(!request.namespace.contains(['/', '?', '%']))).is_some(),
+        Request::parse(input)
+            .inspect(|request| assert!(!request.namespace.contains(['/', '?', '%'])))
+            .is_some(),
         Annotations::parse(&all).is_ok_and(|annotations| annotations.asks_for_secrets()),
         image.is_some_and(|image| fits(pattern, &image)),
-        token_url(&text, "app", false).inspect(|url| assert_eq!(url.scheme(), "https")).is_some(),
+        token_url(&text, "app", false)
+            .inspect(|url| assert_eq!(url.scheme(), "https"))
+            .is_some(),
     ])
 }
 
 fn stays_in_its_path(image: &ImageName) {
     let path = format!("/v2/{}/manifests/{}", image.repository, image.reference());
     if let Ok(url) = reqwest::Url::parse(&format!("https://{}{path}", image.registry)) {
-        assert_eq!((url.path(), url.username(), url.query()), (path.as_str(), "", None));
+        assert_eq!(
+            (url.path(), url.username(), url.query()),
+            (path.as_str(), "", None)
+        );
     }
 }

@@ -17,40 +17,73 @@ type Environment = BTreeMap<String, String>;
 pub fn run(input: &[u8]) -> usize {
     let text = String::from_utf8_lossy(input);
     let pairs = Vec::from_iter(text.lines().filter_map(|line| line.split_once('=')));
-    let settings = pairs.iter().map(|(name, value)| (format!("{SETTING_PREFIX}{name}").into(), value.into()));
+    let settings = pairs
+        .iter()
+        .map(|(name, value)| (format!("{SETTING_PREFIX}{name}").into(), value.into()));
     let settings = Settings::from_variables(settings);
     // Few and short, since each can multiply the one before.
     let is_usable = |(name, value): &(&str, &str)| {
         ["A", "B", "C"].contains(name) && value.len() <= 40 && !value.contains(SEPARATOR)
     };
     let variables = Vec::from_iter(pairs.into_iter().filter(is_usable).take(4));
-    ["", "field=S"].into_iter().for_each(|env_map| expands_as_if_the_kubelet_had_the_secret(&variables, env_map));
-    crate::accepted([settings.is_ok_and(|it| it.references.resolve(secrets()).is_ok()), !variables.is_empty()])
+    ["", "field=S"]
+        .into_iter()
+        .for_each(|env_map| expands_as_if_the_kubelet_had_the_secret(&variables, env_map));
+    crate::accepted([
+        settings.is_ok_and(|it| it.references.resolve(secrets()).is_ok()),
+        !variables.is_empty(),
+    ])
 }
 
 fn secrets() -> Vec<Variable> {
-    vec![Variable { name: SECRET.0.into(), value: Some(SECRET.1.to_owned().into()), ..Variable::default() }]
+    vec![Variable {
+        name: SECRET.0.into(),
+        value: Some(SECRET.1.to_owned().into()),
+        ..Variable::default()
+    }]
 }
 
 fn expands_as_if_the_kubelet_had_the_secret(variables: &[(&str, &str)], env_map: &str) {
-    let variable =
-        |(name, value): &(&str, &str)| EnvVar { name: (*name).into(), value: Some((*value).into()), value_from: None };
-    let container = Container { env: Some(variables.iter().map(variable).collect()), ..Container::default() };
+    let variable = |(name, value): &(&str, &str)| EnvVar {
+        name: (*name).into(),
+        value: Some((*value).into()),
+        value_from: None,
+    };
+    let container = Container {
+        env: Some(variables.iter().map(variable).collect()),
+        ..Container::default()
+    };
     let selection = Selection::parse("kv/a", env_map, "").unwrap();
-    let templates =
-        BTreeMap::from_iter(crate::admission::references::References::find(&container, &selection).unwrap().templates);
+    let templates = BTreeMap::from_iter(
+        crate::admission::references::References::find(&container, &selection)
+            .unwrap()
+            .templates,
+    );
 
-    let (mut expected, mut actual) = (Environment::from([(SECRET.0.into(), SECRET.1.into())]), Environment::new());
+    let (mut expected, mut actual) = (
+        Environment::from([(SECRET.0.into(), SECRET.1.into())]),
+        Environment::new(),
+    );
     let mut references = crate::app::References::default();
     for (place, (name, value)) in variables.iter().enumerate() {
         if let Some(template) = templates.get(&place) {
-            references.take_setting(&format!("{TEMPLATE}{place}"), expand(template, &actual).as_bytes()).unwrap();
+            references
+                .take_setting(
+                    &format!("{TEMPLATE}{place}"),
+                    expand(template, &actual).as_bytes(),
+                )
+                .unwrap();
         }
         expected.insert((*name).into(), expand(value, &expected));
         actual.insert((*name).into(), expand(value, &actual));
     }
     let resolved = references.resolve(secrets()).unwrap();
-    actual.extend(resolved.iter().map(|it| (it.name.clone(), String::from_utf8(it.expose().into()).unwrap())));
+    actual.extend(resolved.iter().map(|it| {
+        (
+            it.name.clone(),
+            String::from_utf8(it.expose().into()).unwrap(),
+        )
+    }));
     assert_eq!(actual, expected);
 }
 

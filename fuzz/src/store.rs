@@ -7,12 +7,22 @@ use serde_json::Value;
 
 pub fn run(input: &[u8]) -> usize {
     let text = String::from_utf8_lossy(input);
-    let stays = |snapshot: &Snapshot| assert_eq!(Snapshot::from_json(&snapshot.to_json()).as_ref(), Some(snapshot));
+    let stays = |snapshot: &Snapshot| {
+        assert_eq!(
+            Snapshot::from_json(&snapshot.to_json()).as_ref(),
+            Some(snapshot)
+        )
+    };
     crate::accepted([
         secret(input, MountKind::Kv1, "/data").is_some(),
         secret(input, MountKind::Kv2, "/data/data").is_some(),
         secret(input, MountKind::Other("database".into()), "/data").is_some(),
-        Mount { path: "kv/".into(), kind: MountKind::Kv2 }.check(&text).is_ok(),
+        Mount {
+            path: "kv/".into(),
+            kind: MountKind::Kv2,
+        }
+        .check(&text)
+        .is_ok(),
         admits(&text),
         Snapshot::from_json(&text).inspect(stays).is_some(),
         serde_json::from_slice::<Entry>(input).is_ok(),
@@ -21,11 +31,18 @@ pub fn run(input: &[u8]) -> usize {
 
 /// Each string arrives as a general parser reads it.
 fn secret(body: &[u8], kind: MountKind, fields: &str) -> Option<()> {
-    let reading = SecretReply::parse(body).ok()?.into_reading("kv/a".into(), &kind, 0).ok()?;
+    let reading = SecretReply::parse(body)
+        .ok()?
+        .into_reading("kv/a".into(), &kind, 0)
+        .ok()?;
     let general: Value = serde_json::from_slice(body).ok()?;
     for (name, value) in general.pointer(fields)?.as_object()? {
         let read = reading.fields.get(name).unwrap();
-        assert!(value.as_str().is_none_or(|text| read.expose() == text.as_bytes()));
+        assert!(
+            value
+                .as_str()
+                .is_none_or(|text| read.expose() == text.as_bytes())
+        );
     }
     Some(())
 }
@@ -35,6 +52,21 @@ fn admits(text: &str) -> bool {
         return false;
     };
     let (cluster, role, paths, denied_paths, other_policies) = Default::default();
-    let (workloads, demands) = (vec![pattern.into()], Demands { require_enforced: false, images: Vec::new() });
-    Granted { cluster, role, workloads, paths, denied_paths, other_policies, demands }.admits(workload)
+    let (workloads, demands) = (
+        vec![pattern.into()],
+        Demands {
+            require_enforced: false,
+            images: Vec::new(),
+        },
+    );
+    Granted {
+        cluster,
+        role,
+        workloads,
+        paths,
+        denied_paths,
+        other_policies,
+        demands,
+    }
+    .admits(workload)
 }

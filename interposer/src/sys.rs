@@ -20,7 +20,14 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
     fn getenv(name: *const c_char) -> *const c_char;
     fn syscall(number: c_long, ...) -> c_long;
-    fn mmap(at: *mut c_void, length: usize, protection: c_int, flags: c_int, file: c_int, offset: i64) -> *mut c_void;
+    fn mmap(
+        at: *mut c_void,
+        length: usize,
+        protection: c_int,
+        flags: c_int,
+        file: c_int,
+        offset: i64,
+    ) -> *mut c_void;
     fn madvise(at: *mut c_void, length: usize, advice: c_int) -> c_int;
     fn mlock(at: *const c_void, length: usize) -> c_int;
     fn munmap(at: *mut c_void, length: usize) -> c_int;
@@ -55,7 +62,10 @@ impl Entry {
 
     /// `place` is as long as the text.
     pub fn move_to(self, place: &'static mut [u8]) {
-        place.iter_mut().zip(self.text()).for_each(|(to, from)| *to = *from);
+        place
+            .iter_mut()
+            .zip(self.text())
+            .for_each(|(to, from)| *to = *from);
         // SAFETY: the kernel put the old text on the stack, where it can be written, and `place` lives for ever.
         unsafe {
             let (length, old) = (self.text().len(), self.0.replace(place.as_mut_ptr().cast()));
@@ -67,16 +77,21 @@ impl Entry {
 pub fn entries() -> impl Iterator<Item = Entry> {
     // SAFETY: `environ` is null or a list that ends in null, and the walk stops there.
     unsafe {
-        let places =
-            iter::successors(Some(environ).filter(|first| !first.is_null()), |place| Some(place.wrapping_add(1)));
-        places.take_while(|place| !place.read().is_null()).map(Entry)
+        let places = iter::successors(Some(environ).filter(|first| !first.is_null()), |place| {
+            Some(place.wrapping_add(1))
+        });
+        places
+            .take_while(|place| !place.read().is_null())
+            .map(Entry)
     }
 }
 
 pub fn variable(name: &CStr) -> Option<&'static [u8]> {
     // SAFETY: it returns null or a C string, which `move_secrets` leaves alone.
     unsafe {
-        Some(getenv(name.as_ptr())).filter(|value| !value.is_null()).map(|value| CStr::from_ptr(value).to_bytes())
+        Some(getenv(name.as_ptr()))
+            .filter(|value| !value.is_null())
+            .map(|value| CStr::from_ptr(value).to_bytes())
     }
 }
 
@@ -85,10 +100,13 @@ pub fn secret_pages(length: usize) -> Option<&'static mut [u8]> {
     // SAFETY: each mapping is new, the returned one is never unmapped, and the descriptor is this function's own.
     unsafe {
         let map = |flags, file| {
-            Some(mmap(ptr::null_mut(), length, READ_WRITE, flags, file, 0)).filter(|at| at.addr() != usize::MAX)
+            Some(mmap(ptr::null_mut(), length, READ_WRITE, flags, file, 0))
+                .filter(|at| at.addr() != usize::MAX)
         };
         let file = syscall(SYS_MEMFD_SECRET, O_CLOEXEC) as c_int;
-        let secret = (file >= 0 && ftruncate(file, length as i64) == 0).then(|| map(SHARED, file)).flatten();
+        let secret = (file >= 0 && ftruncate(file, length as i64) == 0)
+            .then(|| map(SHARED, file))
+            .flatten();
         if file >= 0 {
             close(file);
         }

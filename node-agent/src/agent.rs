@@ -39,7 +39,11 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     server_name: Option<String>,
     /// The CRI socket of containerd or CRI-O
-    #[arg(long, default_value = "/run/containerd/containerd.sock", value_name = "FILE")]
+    #[arg(
+        long,
+        default_value = "/run/containerd/containerd.sock",
+        value_name = "FILE"
+    )]
     runtime_socket: PathBuf,
     /// With false, attempts are reported and allowed
     #[arg(long, default_value_t = true, action = ArgAction::Set, value_name = "BOOL")]
@@ -90,17 +94,26 @@ pub async fn run(options: Options, bpffs: &Path) -> Result<()> {
     let stop = daemon::stop_requested()?;
     let tls = Credentials::from_folder(&options.cert_dir, Pem::server_config)?;
     let address = listen::every_address(options.port);
-    let listener =
-        listen::tcp(address).with_context(|| format!("cannot listen on {address}. Is another agent running?"))?;
+    let listener = listen::tcp(address)
+        .with_context(|| format!("cannot listen on {address}. Is another agent running?"))?;
     let agent = Arc::new(Agent::start(&options, bpffs)?);
-    let feed = agent.guard().map(|guard| Feed::open(guard.map("cloudtaser_seen")?)).transpose()?;
+    let feed = agent
+        .guard()
+        .map(|guard| Feed::open(guard.map("cloudtaser_seen")?))
+        .transpose()?;
 
     let status = agent.status().await;
     match &status.fault {
         Some(fault) => tracing::error!(tier = status.kernel_tier, ready = status.ready, "{fault}"),
-        None => tracing::info!(tier = status.kernel_tier, mode = status.mode, %address, "the agent is ready"),
+        None => {
+            tracing::info!(tier = status.kernel_tier, mode = status.mode, %address, "the agent is ready")
+        }
     }
-    let server = Arc::new(Server { agent: agent.clone(), tls, server_name: options.server_name });
+    let server = Arc::new(Server {
+        agent: agent.clone(),
+        tls,
+        server_name: options.server_name,
+    });
     let report = async {
         match feed {
             Some(feed) => feed.report_to(agent.clone()).await,
@@ -133,7 +146,11 @@ impl Agent {
             Some(fault) => Err(fault),
             None => start_guard(options, bpffs).map_err(|error| format!("{error:#}")),
         };
-        let gap = |vector: Vector| VectorStatus { name: vector.name(), state: State::Gap, reason: None };
+        let gap = |vector: Vector| VectorStatus {
+            name: vector.name(),
+            state: State::Gap,
+            reason: None,
+        };
         let (guard, mut vectors) = match started {
             Ok((guard, proofs)) => (Ok(Mutex::new(guard)), proofs),
             Err(fault) => (Err(fault), Vector::all().map(gap).collect()),
@@ -142,11 +159,20 @@ impl Agent {
             .iter_mut()
             .filter(|it| it.state == State::Enforced && !options.enforce)
             .for_each(|it| it.state = State::Audited);
-        let is_accepted = |name: &String| options.accepted_gaps.iter().any(|vector| vector.name() == *name);
-        let gaps = vectors.iter().filter(|it| it.state == State::Gap && !is_accepted(&it.name));
+        let is_accepted = |name: &String| {
+            options
+                .accepted_gaps
+                .iter()
+                .any(|vector| vector.name() == *name)
+        };
+        let gaps = vectors
+            .iter()
+            .filter(|it| it.state == State::Gap && !is_accepted(&it.name));
         Ok(Self {
             enforce: options.enforce,
-            runtime: Runtime { socket: options.runtime_socket.clone() },
+            runtime: Runtime {
+                socket: options.runtime_socket.clone(),
+            },
             attempts: Mutex::default(),
             gaps: gaps.map(|it| it.name.clone()).collect(),
             fail_closed: options.fail_closed,
@@ -163,13 +189,20 @@ impl Agent {
     }
 
     pub fn guard_in_service(&self) -> Result<MutexGuard<'_, Guard>> {
-        self.guard().filter(|_| !self.retired.load(Ordering::Relaxed)).context("the agent is stopping")
+        self.guard()
+            .filter(|_| !self.retired.load(Ordering::Relaxed))
+            .context("the agent is stopping")
     }
 
     pub fn standing(&self) -> Standing {
         if self.retired.load(Ordering::Relaxed) {
             let fault = Some("the agent was told that it is being uninstalled. Restart it".into());
-            return Standing { ready: false, protects: false, enforced: false, fault };
+            return Standing {
+                ready: false,
+                protects: false,
+                enforced: false,
+                fault,
+            };
         }
         let gap = self.vectors.iter().find(|it| self.gaps.contains(&it.name)).map(|first| {
             let (names, reason) = (self.gaps.join(", "), first.reason.as_deref().unwrap_or_default());
@@ -177,16 +210,33 @@ impl Agent {
         });
         let fault = self.guard.as_ref().err().cloned().or(gap);
         let ready = self.gaps.is_empty() || !self.fail_closed;
-        Standing { ready, protects: self.guard.is_ok(), enforced: self.enforce && fault.is_none(), fault }
+        Standing {
+            ready,
+            protects: self.guard.is_ok(),
+            enforced: self.enforce && fault.is_none(),
+            fault,
+        }
     }
 
     pub async fn status(&self) -> Status {
-        let (Standing { ready, protects, enforced, fault }, runtime) = (self.standing(), self.runtime.version().await);
+        let (
+            Standing {
+                ready,
+                protects,
+                enforced,
+                fault,
+            },
+            runtime,
+        ) = (self.standing(), self.runtime.version().await);
         let has_gap = self.vectors.iter().any(|it| it.state == State::Gap);
         Status {
             version: stamp::version().into(),
             kernel: self.node.kernel.clone(),
-            kernel_tier: if self.node.without_bpf_lsm().is_some() { 3 } else { 1 + u8::from(has_gap) },
+            kernel_tier: if self.node.without_bpf_lsm().is_some() {
+                3
+            } else {
+                1 + u8::from(has_gap)
+            },
             lsms: self.node.lsms.clone(),
             lsm_count: self.guard().map_or(0, |guard| guard.hooks()),
             confidential_vm: self.node.confidential_vm.into(),
@@ -194,7 +244,11 @@ impl Agent {
             ready: ready && runtime.is_ok(),
             protects,
             enforced,
-            fault: runtime.as_ref().err().map(|error| format!("{error:#}. Check ebpf.runtimeSocket")).or(fault),
+            fault: runtime
+                .as_ref()
+                .err()
+                .map(|error| format!("{error:#}. Check ebpf.runtimeSocket"))
+                .or(fault),
             runtime: runtime.ok(),
             vectors: self.vectors.clone(),
         }
@@ -217,8 +271,14 @@ impl Agent {
                 tracing::error!("the protection may not outlive this agent: {error:#}");
             }
             let status = self.status().await;
-            let line = status.fault.unwrap_or_else(|| format!("tier {}; mode {}", status.kernel_tier, status.mode));
-            _ = sd_notify::notify(&[NotifyState::Ready, NotifyState::Watchdog, NotifyState::Status(&line)]);
+            let line = status
+                .fault
+                .unwrap_or_else(|| format!("tier {}; mode {}", status.kernel_tier, status.mode));
+            _ = sd_notify::notify(&[
+                NotifyState::Ready,
+                NotifyState::Watchdog,
+                NotifyState::Status(&line),
+            ]);
             sleep(UPKEEP).await;
         }
     }

@@ -32,22 +32,40 @@ impl Feed {
         let ((queue, seen), mut limit) = (mpsc::channel(MAX_PER_WINDOW), Limit::default());
         let mut ring = RingBufferBuilder::new();
         ring.add(map, move |record| {
-            let admitted = |it: &Seen| limit.admits(it.family, &it.attempt.vector, &it.attempt.reader, Instant::now());
+            let admitted = |it: &Seen| {
+                limit.admits(
+                    it.family,
+                    &it.attempt.vector,
+                    &it.attempt.reader,
+                    Instant::now(),
+                )
+            };
             if let Some(seen) = parse(record).filter(admitted) {
                 _ = queue.try_send(seen);
             }
             0
         })?;
-        Ok(Self { ring: ring.build()?, seen })
+        Ok(Self {
+            ring: ring.build()?,
+            seen,
+        })
     }
 
     pub async fn report_to(mut self, agent: Arc<Agent>) {
         loop {
             // As many as the ring holds. Without a bound, a flood would keep this from returning.
             self.ring.consume_raw_n(4096);
-            while let Ok(Seen { family, mut attempt }) = self.seen.try_recv() {
+            while let Ok(Seen {
+                family,
+                mut attempt,
+            }) = self.seen.try_recv()
+            {
                 attempt.target = target(&agent, family).await;
-                tracing::warn!(vector = attempt.vector, denied = attempt.denied, "{attempt}");
+                tracing::warn!(
+                    vector = attempt.vector,
+                    denied = attempt.denied,
+                    "{attempt}"
+                );
                 push_bounded(&mut agent.attempts.lock(), attempt);
             }
             sleep(POLL).await;
@@ -68,12 +86,21 @@ async fn target(agent: &Agent, family: u64) -> Target {
         AGENT => return Target::Agent,
         _ => format!("{family:016x}"),
     };
-    let labels = agent.runtime.starting_with(id.clone()).await.ok().flatten().map(|container| container.labels);
+    let labels = agent
+        .runtime
+        .starting_with(id.clone())
+        .await
+        .ok()
+        .flatten()
+        .map(|container| container.labels);
     let label = |name| labels.as_ref()?.get(name).cloned();
     match [POD_NAMESPACE, POD_NAME, POD_UID, CONTAINER_NAME].map(label) {
-        [Some(namespace), Some(pod), Some(pod_uid), Some(container)] => {
-            Target::Container { namespace, pod, pod_uid, container }
-        }
+        [Some(namespace), Some(pod), Some(pod_uid), Some(container)] => Target::Container {
+            namespace,
+            pod,
+            pod_uid,
+            container,
+        },
         _ => Target::Gone { id },
     }
 }
@@ -85,9 +112,13 @@ struct Limit(BTreeMap<(u64, String, String), Instant>);
 impl Limit {
     fn admits(&mut self, family: u64, vector: &str, reader: &str, now: Instant) -> bool {
         self.0.retain(|_, at| now.duration_since(*at) < WINDOW);
-        let (key, of_target) =
-            ((family, vector.into(), reader.into()), self.0.keys().filter(|it| it.0 == family).count());
-        let admitted = self.0.len() < MAX_PER_WINDOW && of_target < MAX_PER_TARGET && !self.0.contains_key(&key);
+        let (key, of_target) = (
+            (family, vector.into(), reader.into()),
+            self.0.keys().filter(|it| it.0 == family).count(),
+        );
+        let admitted = self.0.len() < MAX_PER_WINDOW
+            && of_target < MAX_PER_TARGET
+            && !self.0.contains_key(&key);
         admitted && self.0.insert(key, now).is_none()
     }
 }

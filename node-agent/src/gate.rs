@@ -25,13 +25,20 @@ impl Agent {
 
     async fn try_to_protect(&self, order: &Order) -> Result<Result<Protected, Refused>> {
         let standing = self.standing();
-        if let Some(fault) = standing.fault.clone().filter(|_| !standing.ready || !standing.protects) {
+        if let Some(fault) = standing
+            .fault
+            .clone()
+            .filter(|_| !standing.ready || !standing.protects)
+        {
             return Ok(Err(Refused::NotReady(fault)));
         }
         let container = self.wait_for_container(order).await?;
         let pid = self.runtime.first_process(&container).await?;
         // From here the descriptor names one process. The cgroup shows that its pid had not gone to another by then.
-        let pidfd = pidfd_open(Pid::from_raw(pid.max(0)).context("the container has ended")?, PidfdFlags::empty())?;
+        let pidfd = pidfd_open(
+            Pid::from_raw(pid.max(0)).context("the container has ended")?,
+            PidfdFlags::empty(),
+        )?;
         let cgroup = fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
         anyhow::ensure!(
             cgroup.contains(&container.id),
@@ -41,17 +48,29 @@ impl Agent {
             return Ok(Err(Refused::NotFirstProcess));
         }
         let denies = self.enforce || order.insist;
-        if block_in_place(|| self.guard_in_service()?.mark(&pidfd, family_of(&container)?, denies))? && denies {
+        if block_in_place(|| {
+            self.guard_in_service()?
+                .mark(&pidfd, family_of(&container)?, denies)
+        })? && denies
+        {
             return Ok(Err(Refused::Watched));
         }
         let image = self.runtime.image_of(&container).await?;
-        Ok(Ok(Protected { denies, enforced: standing.enforced, image }))
+        Ok(Ok(Protected {
+            denies,
+            enforced: standing.enforced,
+            image,
+        }))
     }
 
     async fn wait_for_container(&self, order: &Order) -> Result<Container> {
         let (give_up, mut pause) = (Instant::now() + RUNTIME_LAG, POLL);
         loop {
-            match self.runtime.running(&order.pod_uid, &order.container).await? {
+            match self
+                .runtime
+                .running(&order.pod_uid, &order.container)
+                .await?
+            {
                 None if Instant::now() < give_up => sleep(pause).await,
                 found => return found.context("the node's runtime does not run that container"),
             }
@@ -62,12 +81,22 @@ impl Agent {
 
 /// Only a process itself can name its threads, and reading the names takes no privilege.
 fn has_thread_named(pid: i32, name: &str) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.filter_map(|thread| fs::read_to_string(thread.path().join("comm")).ok()).any(|it| it.trim_end() == name)
+    let threads = fs::read_dir(format!("/proc/{pid}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("comm")).ok())
+        .any(|it| it.trim_end() == name)
 }
 
 /// The start of its id, so that any later agent can tell whose a family is.
 fn family_of(container: &Container) -> Result<u64> {
-    let family = container.id.get(..16).and_then(|start| u64::from_str_radix(start, 16).ok());
-    family.filter(|family| *family > CANARY).context("the runtime's container ids are not long hexadecimal ones")
+    let family = container
+        .id
+        .get(..16)
+        .and_then(|start| u64::from_str_radix(start, 16).ok());
+    family
+        .filter(|family| *family > CANARY)
+        .context("the runtime's container ids are not long hexadecimal ones")
 }

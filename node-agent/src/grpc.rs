@@ -1,7 +1,14 @@
 //! In gRPC each message follows a zero, for "not compressed", and its length.
 
 pub fn frame(message: &[u8]) -> Option<Vec<u8>> {
-    Some([&[0], &u32::try_from(message.len()).ok()?.to_be_bytes()[..], message].concat())
+    Some(
+        [
+            &[0],
+            &u32::try_from(message.len()).ok()?.to_be_bytes()[..],
+            message,
+        ]
+        .concat(),
+    )
 }
 
 /// The one message of a reply.

@@ -55,12 +55,21 @@ impl Guard {
     /// Each new program is attached before the one that it replaces is let go, and they share their maps.
     pub fn take_over(bpffs: &Path) -> Result<Self> {
         let is_bpffs = rustix::fs::statfs(bpffs).is_ok_and(|it| it.f_type as u32 == BPF_FS_MAGIC);
-        ensure!(is_bpffs, "{} is no BPF file system. On the node: mount -t bpf bpf /sys/fs/bpf", bpffs.display());
+        ensure!(
+            is_bpffs,
+            "{} is no BPF file system. On the node: mount -t bpf bpf /sys/fs/bpf",
+            bpffs.display()
+        );
         libbpf_rs::set_print(Some((PrintLevel::Warn, |_, text| {
             WARNINGS.lock().push_str(&text);
         })));
         let (links, maps, faults) = Default::default();
-        let mut guard = Self { folder: bpffs.join(FOLDER), links, maps, faults };
+        let mut guard = Self {
+            folder: bpffs.join(FOLDER),
+            links,
+            maps,
+            faults,
+        };
         guard.make_folder()?;
         guard.wait_for_predecessor()?;
 
@@ -73,7 +82,9 @@ impl Guard {
         for program in &programs {
             let attached = match &together {
                 Ok(object) => guard.attach(object, program),
-                Err(_) => guard.load(&[program]).and_then(|object| guard.attach(&object, program)),
+                Err(_) => guard
+                    .load(&[program])
+                    .and_then(|object| guard.attach(&object, program)),
             };
             match attached {
                 Err(error) if MEMBERSHIP.contains(program) => return Err(error),
@@ -85,7 +96,10 @@ impl Guard {
     }
 
     pub fn fault_of(&self, vector: Vector) -> Option<&String> {
-        vector.programs().iter().find_map(|program| self.faults.get(program))
+        vector
+            .programs()
+            .iter()
+            .find_map(|program| self.faults.get(program))
     }
 
     pub fn hooks(&self) -> usize {
@@ -94,9 +108,22 @@ impl Guard {
 
     /// Puts a process into a family. Returns whether a tracer or a profiler was there first.
     pub fn mark(&mut self, pidfd: impl AsFd, family: u64, enforced: bool) -> Result<bool> {
-        let (requests, key) = (self.map("cloudtaser_ask")?, pidfd.as_fd().as_raw_fd().to_ne_bytes());
-        requests.update(&key, &[family, enforced.into(), 0, 0].map(u64::to_ne_bytes).concat(), MapFlags::ANY)?;
-        let mut walk = Iter::new(self.links.get(MARK).context("there is no marking program")?)?;
+        let (requests, key) = (
+            self.map("cloudtaser_ask")?,
+            pidfd.as_fd().as_raw_fd().to_ne_bytes(),
+        );
+        requests.update(
+            &key,
+            &[family, enforced.into(), 0, 0]
+                .map(u64::to_ne_bytes)
+                .concat(),
+            MapFlags::ANY,
+        )?;
+        let mut walk = Iter::new(
+            self.links
+                .get(MARK)
+                .context("there is no marking program")?,
+        )?;
         // The kernel pauses a long walk with this error.
         while let Err(error) = io::copy(&mut walk, &mut io::sink()) {
             ensure!(error.kind() == ErrorKind::WouldBlock, error);
@@ -105,18 +132,27 @@ impl Guard {
         requests.delete(&key)?;
         match answer.as_deref() {
             Some(&[_, _, marked, watched]) if marked > 0 => Ok(watched > 0),
-            _ => Err(anyhow!("the process has ended, or the node has too many protected threads")),
+            _ => Err(anyhow!(
+                "the process has ended, or the node has too many protected threads"
+            )),
         }
     }
 
     /// By vector, since the node started.
     pub fn counts(&self, count: Count) -> Result<BTreeMap<Vector, u64>> {
-        let node = self.map("cloudtaser_node")?.lookup(&0u32.to_ne_bytes(), MapFlags::ANY)?.unwrap_or_default();
-        Ok(Vector::all().zip(words(&node).into_iter().skip(2 + count as usize * COUNTERS)).collect())
+        let node = self
+            .map("cloudtaser_node")?
+            .lookup(&0u32.to_ne_bytes(), MapFlags::ANY)?
+            .unwrap_or_default();
+        Ok(Vector::all()
+            .zip(words(&node).into_iter().skip(2 + count as usize * COUNTERS))
+            .collect())
     }
 
     pub fn map(&self, name: &str) -> Result<&MapHandle> {
-        self.maps.get(name).with_context(|| format!("there is no map {name}"))
+        self.maps
+            .get(name)
+            .with_context(|| format!("there is no map {name}"))
     }
 
     pub fn members_pin(&self) -> PathBuf {
@@ -126,10 +162,11 @@ impl Guard {
     /// The containers' families, and whether each is enforced.
     pub fn containers(&self) -> Result<BTreeMap<u64, bool>> {
         let members = self.map("cloudtaser_task")?;
-        let member = |task: Vec<u8>| match words(&members.lookup(&task, MapFlags::ANY).ok()??).as_slice() {
-            &[family, enforced] if family > CANARY => Some((family, enforced > 0)),
-            _ => None,
-        };
+        let member =
+            |task: Vec<u8>| match words(&members.lookup(&task, MapFlags::ANY).ok()??).as_slice() {
+                &[family, enforced] if family > CANARY => Some((family, enforced > 0)),
+                _ => None,
+            };
         Ok(members.keys().filter_map(member).collect())
     }
 
@@ -147,7 +184,10 @@ impl Guard {
     }
 
     fn make_folder(&self) -> Result<()> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+        let made = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder);
         made.with_context(|| format!("cannot make {}", self.folder.display()))
     }
 
@@ -156,7 +196,10 @@ impl Guard {
         while pin.exists()
             && let Err(error) = MapHandle::from_pinned_path(&pin)
         {
-            ensure!(started.elapsed() < HANDOVER, "cannot take over: {error}. Is another agent running on this node?");
+            ensure!(
+                started.elapsed() < HANDOVER,
+                "cannot take over: {error}. Is another agent running on this node?"
+            );
             std::thread::sleep(Duration::from_millis(200));
         }
         Ok(())
@@ -169,20 +212,35 @@ impl Guard {
         for mut program in object.progs_mut() {
             program.set_autoload(programs.iter().any(|name| program.name() == *name));
         }
-        for mut map in object.maps_mut().filter(|map| map.name().as_encoded_bytes().starts_with(TOP.as_bytes())) {
+        for mut map in object
+            .maps_mut()
+            .filter(|map| map.name().as_encoded_bytes().starts_with(TOP.as_bytes()))
+        {
             map.set_pin_path(self.folder.join(map.name()))?;
         }
-        let object = object.load().map_err(|error| refused("load", &programs.join(", "), &error))?;
-        for map in object.maps().filter(|map| map.name().as_encoded_bytes().starts_with(TOP.as_bytes())) {
-            self.maps
-                .insert(map.name().display().to_string(), MapHandle::from_pinned_path(self.folder.join(map.name()))?);
+        let object = object
+            .load()
+            .map_err(|error| refused("load", &programs.join(", "), &error))?;
+        for map in object
+            .maps()
+            .filter(|map| map.name().as_encoded_bytes().starts_with(TOP.as_bytes()))
+        {
+            self.maps.insert(
+                map.name().display().to_string(),
+                MapHandle::from_pinned_path(self.folder.join(map.name()))?,
+            );
         }
         Ok(object)
     }
 
     fn attach(&mut self, object: &Object, name: &str) -> Result<()> {
-        let program = object.progs_mut().find(|program| program.name() == name).context("there is no such program")?;
-        let mut link = program.attach().map_err(|error| refused("attach", name, &error))?;
+        let program = object
+            .progs_mut()
+            .find(|program| program.name() == name)
+            .context("there is no such program")?;
+        let mut link = program
+            .attach()
+            .map_err(|error| refused("attach", name, &error))?;
         if name != MARK {
             let next = self.folder.join(format!("{name}_next"));
             files::remove(&next)?;
@@ -202,7 +260,13 @@ pub fn unpin_all(bpffs: &Path) -> Result<()> {
 fn refused(action: &str, programs: &str, error: &libbpf_rs::Error) -> anyhow::Error {
     let warnings = std::mem::take(&mut *WARNINGS.lock());
     // The verifier's log ends in its reason, and then its statistics.
-    let log = warnings.split("-- END PROG LOAD LOG").next().unwrap_or_default();
-    let reason = log.lines().rfind(|line| !line.is_empty() && !line.starts_with("processed ")).unwrap_or_default();
+    let log = warnings
+        .split("-- END PROG LOAD LOG")
+        .next()
+        .unwrap_or_default();
+    let reason = log
+        .lines()
+        .rfind(|line| !line.is_empty() && !line.starts_with("processed "))
+        .unwrap_or_default();
     anyhow!("the kernel would not {action} the program {programs}: {error}: {reason}")
 }

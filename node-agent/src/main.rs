@@ -47,9 +47,9 @@ fn main() -> ExitCode {
     let name = "cloudtaser-node-agent";
     match command {
         Command::Run(options) => daemon::main(name, agent::run(options, &bpffs)),
-        Command::Remove => {
-            daemon::main(name, async { guard::unpin_all(&bpffs).map(|()| say!("Nothing is pinned now.")) })
-        }
+        Command::Remove => daemon::main(name, async {
+            guard::unpin_all(&bpffs).map(|()| say!("Nothing is pinned now."))
+        }),
         // Unlike the rest, it must be able to dump core.
         Command::Canary => canary::serve(),
     }

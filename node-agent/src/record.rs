@@ -15,12 +15,21 @@ pub struct Seen {
 
 /// Every field of the programs' records is 64 bits wide.
 pub fn words(bytes: &[u8]) -> Vec<u64> {
-    bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(u64::from_ne_bytes)
+        .collect()
 }
 
 pub fn parse(record: &[u8]) -> Option<Seen> {
     let (numbers, reader) = record.split_last_chunk::<16>()?;
-    let &[family, vector, denied, target_pid, reader_pid, reader_uid] = words(numbers).as_slice() else { return None };
+    let &[family, vector, denied, target_pid, reader_pid, reader_uid] = words(numbers).as_slice()
+    else {
+        return None;
+    };
     let attempt = Attempt {
         time: jiff::Timestamp::now(),
         vector: Vector::all().nth(vector.try_into().ok()?)?.name(),

@@ -99,12 +99,29 @@ impl Runtime {
     }
 
     pub async fn running(&self, pod_uid: &str, name: &str) -> Result<Option<Container>> {
-        let labels = [(POD_UID.into(), pod_uid.into()), (CONTAINER_NAME.into(), name.into())].into();
-        Ok(self.list(Filter { id: String::new(), labels }).await?.into_iter().find(|it| it.state == RUNNING))
+        let labels = [
+            (POD_UID.into(), pod_uid.into()),
+            (CONTAINER_NAME.into(), name.into()),
+        ]
+        .into();
+        Ok(self
+            .list(Filter {
+                id: String::new(),
+                labels,
+            })
+            .await?
+            .into_iter()
+            .find(|it| it.state == RUNNING))
     }
 
     pub async fn starting_with(&self, id: String) -> Result<Option<Container>> {
-        Ok(self.list(Filter { id, labels: BTreeMap::new() }).await?.pop())
+        Ok(self
+            .list(Filter {
+                id,
+                labels: BTreeMap::new(),
+            })
+            .await?
+            .pop())
     }
 
     pub async fn first_process(&self, container: &Container) -> Result<i32> {
@@ -112,7 +129,12 @@ impl Runtime {
         struct Info {
             pid: i32,
         }
-        let (_, info) = self.status::<Info>("RuntimeService/ContainerStatus", container.id.clone().into()).await?;
+        let (_, info) = self
+            .status::<Info>(
+                "RuntimeService/ContainerStatus",
+                container.id.clone().into(),
+            )
+            .await?;
         Ok(info.pid)
     }
 
@@ -135,56 +157,117 @@ impl Runtime {
             cmd: Option<Vec<String>>,
         }
         // A string encodes as a message with that string as its first field, which is an `ImageSpec`.
-        let (status, info) = self.status::<Info>("ImageService/ImageStatus", container.image.encode_to_vec()).await?;
+        let (status, info) = self
+            .status::<Info>("ImageService/ImageStatus", container.image.encode_to_vec())
+            .await?;
         let Config { entrypoint, cmd } = info.image_spec.config;
         Ok(Image {
             digests: ImageStatus::decode(status.as_slice())?.repo_digests,
             // An image clears an inherited ENTRYPOINT with one empty word.
-            entrypoint: entrypoint.filter(|words| *words != [""]).unwrap_or_default(),
+            entrypoint: entrypoint
+                .filter(|words| *words != [""])
+                .unwrap_or_default(),
             cmd: cmd.unwrap_or_default(),
         })
     }
 
     async fn list(&self, filter: Filter) -> Result<Vec<Container>> {
-        let reply: ListReply = self.call("RuntimeService/ListContainers", ListRequest { filter: Some(filter) }).await?;
+        let reply: ListReply = self
+            .call(
+                "RuntimeService/ListContainers",
+                ListRequest {
+                    filter: Some(filter),
+                },
+            )
+            .await?;
         Ok(reply.containers)
     }
 
     /// CRI leaves `info` to each runtime, and containerd and CRI-O agree on what is read here. It also holds the
     /// container's environment, so no error quotes it.
-    async fn status<T: DeserializeOwned>(&self, method: &str, subject: Vec<u8>) -> Result<(Vec<u8>, T)> {
-        let reply: StatusReply = self.call(method, StatusRequest { subject, verbose: true }).await?;
-        let info = reply.info.get("info").and_then(|info| serde_json::from_str(info).ok());
-        Ok((reply.status, info.with_context(|| format!("the container runtime's {method} lacks the details"))?))
+    async fn status<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        subject: Vec<u8>,
+    ) -> Result<(Vec<u8>, T)> {
+        let reply: StatusReply = self
+            .call(
+                method,
+                StatusRequest {
+                    subject,
+                    verbose: true,
+                },
+            )
+            .await?;
+        let info = reply
+            .info
+            .get("info")
+            .and_then(|info| serde_json::from_str(info).ok());
+        Ok((
+            reply.status,
+            info.with_context(|| format!("the container runtime's {method} lacks the details"))?,
+        ))
     }
 
     async fn call<R: Message + Default>(&self, method: &str, request: impl Message) -> Result<R> {
         let call = async {
-            let (client, connection) = h2::client::handshake(UnixStream::connect(&self.socket).await?).await?;
+            let (client, connection) =
+                h2::client::handshake(UnixStream::connect(&self.socket).await?).await?;
             tokio::select! {
                 biased;
                 reply = exchange(client, method, request.encode_to_vec()) => Ok(R::decode(reply?)?),
                 ended = connection => bail!("it hung up: {ended:?}"),
             }
         };
-        let reply = tokio::time::timeout(DEADLINE, call).await.map_err(Into::into).flatten();
-        reply.with_context(|| format!("cannot ask the container runtime at {}", self.socket.display()))
+        let reply = tokio::time::timeout(DEADLINE, call)
+            .await
+            .map_err(Into::into)
+            .flatten();
+        reply.with_context(|| {
+            format!(
+                "cannot ask the container runtime at {}",
+                self.socket.display()
+            )
+        })
     }
 }
 
-async fn exchange(client: h2::client::SendRequest<Bytes>, method: &str, message: Vec<u8>) -> Result<Bytes> {
+async fn exchange(
+    client: h2::client::SendRequest<Bytes>,
+    method: &str,
+    message: Vec<u8>,
+) -> Result<Bytes> {
     let head = hyper::Request::post(format!("http://runtime/runtime.v1.{method}"));
-    let head = head.header("content-type", "application/grpc").header("te", "trailers").body(())?;
+    let head = head
+        .header("content-type", "application/grpc")
+        .header("te", "trailers")
+        .body(())?;
     let (response, mut send) = client.ready().await?.send_request(head, false)?;
-    send.send_data(grpc::frame(&message).context("the request is too long")?.into(), true)?;
+    send.send_data(
+        grpc::frame(&message)
+            .context("the request is too long")?
+            .into(),
+        true,
+    )?;
     let ((head, mut body), mut reply) = (response.await?.into_parts(), Vec::new());
     while let Some(chunk) = body.data().await.transpose()? {
-        ensure!(reply.len() + chunk.len() <= MAX_REPLY_BYTES, "its reply is over {MAX_REPLY_BYTES} bytes");
+        ensure!(
+            reply.len() + chunk.len() <= MAX_REPLY_BYTES,
+            "its reply is over {MAX_REPLY_BYTES} bytes"
+        );
         body.flow_control().release_capacity(chunk.len())?;
         reply.extend(chunk);
     }
     let end = body.trailers().await?.unwrap_or(head.headers);
     let succeeded = end.get("grpc-status").is_some_and(|status| status == "0");
-    ensure!(succeeded, "it answered {:?}", end.get("grpc-message").and_then(|it| it.to_str().ok()).unwrap_or_default());
-    grpc::unframe(&reply).map(Bytes::copy_from_slice).context("its reply is not one plain message")
+    ensure!(
+        succeeded,
+        "it answered {:?}",
+        end.get("grpc-message")
+            .and_then(|it| it.to_str().ok())
+            .unwrap_or_default()
+    );
+    grpc::unframe(&reply)
+        .map(Bytes::copy_from_slice)
+        .context("its reply is not one plain message")
 }

@@ -52,26 +52,52 @@ impl Server {
         let places = Lobby::new(MAX_CONNECTIONS);
         loop {
             let (socket, from) = listen::accept(&listener).await;
-            let (Some(guest), server) = (places.enter(from.ip()), self.clone()) else { continue };
-            tokio::spawn(async move { guest.greet(CONNECTION_LIFETIME, server.connection(socket)).await });
+            let (Some(guest), server) = (places.enter(from.ip()), self.clone()) else {
+                continue;
+            };
+            tokio::spawn(async move {
+                guest
+                    .greet(CONNECTION_LIFETIME, server.connection(socket))
+                    .await
+            });
         }
     }
 
     async fn connection(&self, socket: TcpStream) -> Option<()> {
         socket.set_nodelay(true).ok()?;
-        let stream =
-            timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(self.tls.current().ok()?).accept(socket)).await.ok()?.ok()?;
-        let caller = match stream.get_ref().1.peer_certificates().and_then(<[_]>::first) {
+        let stream = timeout(
+            HANDSHAKE_TIMEOUT,
+            TlsAcceptor::from(self.tls.current().ok()?).accept(socket),
+        )
+        .await
+        .ok()?
+        .ok()?;
+        let caller = match stream
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(<[_]>::first)
+        {
             None => Caller::Anonymous,
             Some(certificate)
-                if could_be_an_agents(certificate, self.server_name.as_deref(), &self.tls.certificate()?) =>
+                if could_be_an_agents(
+                    certificate,
+                    self.server_name.as_deref(),
+                    &self.tls.certificate()?,
+                ) =>
             {
                 Caller::OtherAgent
             }
             Some(_) => Caller::Operator,
         };
-        let service = service_fn(|request| async { Ok::<_, Infallible>(self.respond(request, caller).await) });
-        http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service).await.ok()
+        let service = service_fn(|request| async {
+            Ok::<_, Infallible>(self.respond(request, caller).await)
+        });
+        http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service)
+            .await
+            .ok()
     }
 
     async fn respond(&self, request: Request<Incoming>, caller: Caller) -> Response<Full<Bytes>> {
@@ -79,19 +105,34 @@ impl Server {
         match (head.method.as_str(), head.uri.path()) {
             ("GET", path @ ("/healthz" | "/readyz")) => {
                 let status = agent.status().await;
-                let code = if status.ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-                let states: BTreeMap<_, _> = status.vectors.iter().map(|it| (&it.name, it.state)).collect();
+                let code = if status.ready {
+                    StatusCode::OK
+                } else {
+                    StatusCode::SERVICE_UNAVAILABLE
+                };
+                let states: BTreeMap<_, _> = status
+                    .vectors
+                    .iter()
+                    .map(|it| (&it.name, it.state))
+                    .collect();
                 match path {
                     _ if caller != Caller::Operator => text(code, String::new()),
                     "/healthz" => as_json(code, json!({ "enforcement_vectors": states })),
-                    _ => as_json(code, json!({ "enforcement_gaps": agent.gaps, "fault": status.fault })),
+                    _ => as_json(
+                        code,
+                        json!({ "enforcement_gaps": agent.gaps, "fault": status.fault }),
+                    ),
                 }
             }
             ("GET", "/metrics") => text(StatusCode::OK, self.metrics()),
-            _ if caller == Caller::Anonymous => text(StatusCode::UNAUTHORIZED, "a client certificate is needed".into()),
-            _ if caller == Caller::OtherAgent => {
-                text(StatusCode::FORBIDDEN, "a certificate that would pass as an agent's gives no orders".into())
-            }
+            _ if caller == Caller::Anonymous => text(
+                StatusCode::UNAUTHORIZED,
+                "a client certificate is needed".into(),
+            ),
+            _ if caller == Caller::OtherAgent => text(
+                StatusCode::FORBIDDEN,
+                "a certificate that would pass as an agent's gives no orders".into(),
+            ),
             ("GET", STATUS) => as_json(StatusCode::OK, json!(agent.status().await)),
             ("POST", ATTEMPTS) => {
                 let mut waiting = agent.attempts.lock();
@@ -115,10 +156,19 @@ impl Server {
 
     fn metrics(&self) -> String {
         const NAME: &str = "cloudtaser_agent_attempts_total";
-        let mut lines = format!("# HELP {NAME} Attempts on protected memory.\n# TYPE {NAME} counter\n");
+        let mut lines =
+            format!("# HELP {NAME} Attempts on protected memory.\n# TYPE {NAME} counter\n");
         for (count, outcome) in [(Count::Denied, "denied"), (Count::Allowed, "allowed")] {
-            for (vector, total) in self.agent.guard().and_then(|guard| guard.counts(count).ok()).unwrap_or_default() {
-                lines += &format!("{NAME}{{vector=\"{}\",outcome=\"{outcome}\"}} {total}\n", vector.name());
+            for (vector, total) in self
+                .agent
+                .guard()
+                .and_then(|guard| guard.counts(count).ok())
+                .unwrap_or_default()
+            {
+                lines += &format!(
+                    "{NAME}{{vector=\"{}\",outcome=\"{outcome}\"}} {total}\n",
+                    vector.name()
+                );
             }
         }
         lines
@@ -136,6 +186,8 @@ fn as_json(code: StatusCode, body: Value) -> Response<Full<Bytes>> {
 fn respond_with(code: StatusCode, kind: &'static str, body: String) -> Response<Full<Bytes>> {
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = code;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }

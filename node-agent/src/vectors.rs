@@ -37,7 +37,9 @@ impl Vector {
     }
 
     pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        self.to_possible_value()
+            .map(|value| value.get_name().to_owned())
+            .unwrap_or_default()
     }
 
     /// Their names in `bpf/guard.bpf.c`.
@@ -46,7 +48,13 @@ impl Vector {
             Self::Ptrace => &["attach", "trace_me"],
             Self::ProcessVmReadv | Self::ProcessVmWritev | Self::PidfdGetfd => &["attach"],
             Self::PerfEventOpen => &["profile"],
-            Self::CoreDump => &["dump_to_file", "dump_to_socket", "dump_to_helper", "start_helper", "ask_for_helper"],
+            Self::CoreDump => &[
+                "dump_to_file",
+                "dump_to_socket",
+                "dump_to_helper",
+                "start_helper",
+                "ask_for_helper",
+            ],
             Self::AgentMaps => &["open_map"],
             _ => &["open_file", "use_file", "query_file", "map_file"],
         }
@@ -59,8 +67,15 @@ mod tests {
 
     #[test]
     fn the_chart_can_accept_a_gap_in_each() {
-        let schema: serde_json::Value = include_str!("../../packaging/chart/values.schema.json").parse().unwrap();
-        let named = schema.pointer("/properties/ebpf/properties/acceptedGaps/items/enum").unwrap();
-        assert_eq!(*named, serde_json::Value::from_iter(Vector::all().map(Vector::name)));
+        let schema: serde_json::Value = include_str!("../../packaging/chart/values.schema.json")
+            .parse()
+            .unwrap();
+        let named = schema
+            .pointer("/properties/ebpf/properties/acceptedGaps/items/enum")
+            .unwrap();
+        assert_eq!(
+            *named,
+            serde_json::Value::from_iter(Vector::all().map(Vector::name))
+        );
     }
 }

@@ -24,18 +24,38 @@ pub struct Entry<'a> {
     pub known: &'a mut Certificates,
 }
 
-pub async fn renew(secrets: &Api<Secret>, name: &str, lifetime: Duration, entries: &mut [Entry<'_>]) -> Result<()> {
+pub async fn renew(
+    secrets: &Api<Secret>,
+    name: &str,
+    lifetime: Duration,
+    entries: &mut [Entry<'_>],
+) -> Result<()> {
     let stored = call(secrets.get_opt(name)).await?.unwrap_or_default();
     let (mut renewed, mut data) = (Vec::new(), BTreeMap::new());
-    for Entry { key, name, usage, known } in &*entries {
-        let found = stored.data.as_ref().and_then(|data| Certificates::parse(&data.get(*key)?.0));
+    for Entry {
+        key,
+        name,
+        usage,
+        known,
+    } in &*entries
+    {
+        let found = stored
+            .data
+            .as_ref()
+            .and_then(|data| Certificates::parse(&data.get(*key)?.0));
         let mut certificates = found.unwrap_or_else(|| (**known).clone());
         certificates.renew(name, usage.clone(), lifetime, Timestamp::now())?;
-        data.insert((*key).into(), ByteString(serde_json::to_vec(&certificates)?));
+        data.insert(
+            (*key).into(),
+            ByteString(serde_json::to_vec(&certificates)?),
+        );
         renewed.push(certificates);
     }
     save(secrets, name, stored, data).await?;
-    entries.iter_mut().zip(renewed).for_each(|(entry, certificates)| *entry.known = certificates);
+    entries
+        .iter_mut()
+        .zip(renewed)
+        .for_each(|(entry, certificates)| *entry.known = certificates);
     Ok(())
 }
 
@@ -58,5 +78,7 @@ pub async fn save(
 
 /// Another replica was doing the same work.
 pub fn is_conflict(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<CallError>().is_some_and(|error| error.status == Some(409))
+    error
+        .downcast_ref::<CallError>()
+        .is_some_and(|error| error.status == Some(409))
 }

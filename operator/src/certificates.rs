@@ -39,30 +39,54 @@ pub struct Certificate {
 impl Certificates {
     /// Anything unusable counts as absent, and is issued afresh.
     pub fn parse(stored: &[u8]) -> Option<Self> {
-        let parsed = serde_json::from_slice::<Self>(stored).ok().filter(|it| it.format == FORMAT)?;
-        parsed.certificates.iter().all(|it| it.server_config().is_ok()).then_some(parsed)
+        let parsed = serde_json::from_slice::<Self>(stored)
+            .ok()
+            .filter(|it| it.format == FORMAT)?;
+        parsed
+            .certificates
+            .iter()
+            .all(|it| it.server_config().is_ok())
+            .then_some(parsed)
     }
 
     /// Drops what has expired, and adds a successor when the newest has had two thirds of its life.
-    pub fn renew(&mut self, name: &str, usage: Usage, lifetime: Duration, now: Timestamp) -> Result<()> {
+    pub fn renew(
+        &mut self,
+        name: &str,
+        usage: Usage,
+        lifetime: Duration,
+        now: Timestamp,
+    ) -> Result<()> {
         self.format = FORMAT;
-        self.certificates.retain(|it| it.expires_at > now && it.name == name);
+        self.certificates
+            .retain(|it| it.expires_at > now && it.name == name);
         let due = |it: &Certificate| {
-            let life = it.expires_at.duration_since(it.issued_at).unsigned_abs().min(lifetime);
+            let life = it
+                .expires_at
+                .duration_since(it.issued_at)
+                .unsigned_abs()
+                .min(lifetime);
             now.duration_since(it.issued_at).as_secs_f64() >= life.as_secs_f64() * 2.0 / 3.0
         };
         if self.certificates.last().is_none_or(due) {
             // Only the one being served is still needed. This matters after the lifetime was shortened.
-            self.certificates.drain(..self.certificates.len().saturating_sub(1));
-            self.certificates.push(Certificate::issue(name, usage, lifetime, now)?);
+            self.certificates
+                .drain(..self.certificates.len().saturating_sub(1));
+            self.certificates
+                .push(Certificate::issue(name, usage, lifetime, now)?);
         }
         Ok(())
     }
 
     /// Until the first of them expires.
     pub fn time_left(&self, now: Timestamp) -> Duration {
-        let left = self.certificates.iter().map(|it| it.expires_at.duration_since(now)).min();
-        left.and_then(|left| left.try_into().ok()).unwrap_or_default()
+        let left = self
+            .certificates
+            .iter()
+            .map(|it| it.expires_at.duration_since(now))
+            .min();
+        left.and_then(|left| left.try_into().ok())
+            .unwrap_or_default()
     }
 
     pub fn all(&self) -> &[Certificate] {
@@ -75,15 +99,20 @@ impl Certificates {
 
     /// A successor is only shown after a sixth of its life, which gives the other side that long to learn of it.
     pub fn presented_to(&self, other: &Self, now: Timestamp) -> Result<Pem> {
-        let is_known =
-            |it: &&Certificate| now.duration_since(it.issued_at) >= it.expires_at.duration_since(it.issued_at) / 6;
+        let is_known = |it: &&Certificate| {
+            now.duration_since(it.issued_at) >= it.expires_at.duration_since(it.issued_at) / 6
+        };
         let shown = self
             .certificates
             .iter()
             .rfind(is_known)
             .or(self.certificates.first())
             .context("there is no certificate")?;
-        Ok(Pem { certificate: shown.pem.clone(), key: shown.key_pem.clone().into(), ca: other.bundle() })
+        Ok(Pem {
+            certificate: shown.pem.clone(),
+            key: shown.key_pem.clone().into(),
+            ca: other.bundle(),
+        })
     }
 }
 
@@ -91,7 +120,9 @@ impl Certificate {
     fn issue(name: &str, usage: Usage, lifetime: Duration, now: Timestamp) -> Result<Self> {
         let (key, expires_at) = (KeyPair::generate()?, now.checked_add(lifetime)?);
         let mut parameters = CertificateParams::new([name.to_owned()])?;
-        parameters.distinguished_name.push(DnType::CommonName, format!("cloudtaser {usage:?} {now:.0}"));
+        parameters
+            .distinguished_name
+            .push(DnType::CommonName, format!("cloudtaser {usage:?} {now:.0}"));
         parameters.extended_key_usages = vec![usage];
         parameters.not_before = SystemTime::from(now.checked_sub(BACKDATE)?).into();
         parameters.not_after = SystemTime::from(expires_at).into();
@@ -106,10 +137,15 @@ impl Certificate {
 
     pub fn server_config(&self) -> Result<Arc<ServerConfig>> {
         let chain = vec![CertificateDer::from_pem_slice(self.pem.as_bytes())?];
-        let config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_no_client_auth()
-            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?)?;
+        let config = ServerConfig::builder_with_provider(Arc::new(
+            rustls::crypto::aws_lc_rs::default_provider(),
+        ))
+        .with_protocol_versions(&[&rustls::version::TLS13])?
+        .with_no_client_auth()
+        .with_single_cert(
+            chain,
+            PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?,
+        )?;
         Ok(Arc::new(config))
     }
 }
@@ -124,11 +160,20 @@ mod tests {
     /// The golden file has no key of its own.
     #[test]
     fn what_a_release_stored_opens_whole() {
-        let issued = Certificate::issue("s", Usage::ServerAuth, Duration::from_secs(90), Timestamp::now()).unwrap();
+        let issued = Certificate::issue(
+            "s",
+            Usage::ServerAuth,
+            Duration::from_secs(90),
+            Timestamp::now(),
+        )
+        .unwrap();
         let stored = include_str!("../../tests/golden/1/certificates.json").trim();
         let stored = stored.replace(r#""KEY""#, &format!("{:?}", issued.key_pem));
         let stored = stored.replace(r#""CERTIFICATE""#, &format!("{:?}", issued.pem));
-        assert_eq!(serde_json::to_string(&Certificates::parse(stored.as_bytes()).unwrap()).unwrap(), stored);
+        assert_eq!(
+            serde_json::to_string(&Certificates::parse(stored.as_bytes()).unwrap()).unwrap(),
+            stored
+        );
     }
 
     proptest! {

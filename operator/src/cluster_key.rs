@@ -17,7 +17,10 @@ pub async fn load_or_create(api: &Client, namespace: &Label) -> Result<SecretKey
     let secrets = Api::<Secret>::namespaced(api.clone(), namespace.as_str());
     let pem = SecretKey::generate().to_pem()?;
     let new = Secret {
-        metadata: ObjectMeta { name: Some(SECRET.into()), ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            name: Some(SECRET.into()),
+            ..ObjectMeta::default()
+        },
         immutable: Some(true),
         data: Some([(ENTRY.into(), ByteString(pem.as_bytes().to_vec()))].into()),
         ..Secret::default()
@@ -36,7 +39,11 @@ pub async fn load_or_create(api: &Client, namespace: &Label) -> Result<SecretKey
         }
         backoff.wait().await;
     };
-    let pem = stored.data.unwrap_or_default().remove(ENTRY).unwrap_or_default();
+    let pem = stored
+        .data
+        .unwrap_or_default()
+        .remove(ENTRY)
+        .unwrap_or_default();
     SecretKey::from_pem(&String::from_utf8_lossy(&pem.0)).with_context(|| {
         format!(
             "the Secret {namespace}/{SECRET} is damaged. Restore it, or delete it and run \

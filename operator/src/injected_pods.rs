@@ -23,8 +23,14 @@ const RETRY: Duration = Duration::from_secs(10);
 
 pub async fn run(api: Client, cluster_key: PublicKey) {
     loop {
-        let injected = watcher::Config::default().labels(INJECTED_LABEL).page_size(PAGE_SIZE);
-        let mut changes = pin!(watcher(Api::<Pod>::all(api.clone()), injected).default_backoff().applied_objects());
+        let injected = watcher::Config::default()
+            .labels(INJECTED_LABEL)
+            .page_size(PAGE_SIZE);
+        let mut changes = pin!(
+            watcher(Api::<Pod>::all(api.clone()), injected)
+                .default_backoff()
+                .applied_objects()
+        );
         let mut list_again_at = None;
         loop {
             let change = tokio::select! {
@@ -33,7 +39,9 @@ pub async fn run(api: Client, cluster_key: PublicKey) {
                 () = sleep_until(list_again_at.unwrap_or_else(Instant::now)), if list_again_at.is_some() => break,
                 else => break,
             };
-            let Ok(pod) = change.inspect_err(|error| tracing::warn!("cannot watch injected pods: {error}")) else {
+            let Ok(pod) =
+                change.inspect_err(|error| tracing::warn!("cannot watch injected pods: {error}"))
+            else {
                 continue;
             };
             failure_events::repeat(&api, &pod).await;
@@ -42,7 +50,10 @@ pub async fn run(api: Client, cluster_key: PublicKey) {
                 && !matches!(error.status, Some(404 | 422))
                 && list_again_at.replace(Instant::now() + RETRY).is_none()
             {
-                tracing::warn!("cannot give the pod {} the new cluster key yet: {error}", pod.name_any());
+                tracing::warn!(
+                    "cannot give the pod {} the new cluster key yet: {error}",
+                    pod.name_any()
+                );
             }
         }
     }
@@ -51,10 +62,16 @@ pub async fn run(api: Client, cluster_key: PublicKey) {
 /// The kubelet copies the annotation into the file that the wrapper reads for each connection.
 async fn tell_the_key(api: &Client, pod: &Pod, cluster_key: PublicKey) -> Result<(), CallError> {
     let key = cluster_key.to_string();
-    if pod.annotations().get(CLUSTER_KEY).is_none_or(|known| *known == key) {
+    if pod
+        .annotations()
+        .get(CLUSTER_KEY)
+        .is_none_or(|known| *known == key)
+    {
         return Ok(());
     }
     let pods = Api::<Pod>::namespaced(api.clone(), &pod.namespace().unwrap_or_default());
     let patch = Patch::Merge(json!({ "metadata": { "annotations": { CLUSTER_KEY: key } } }));
-    call(pods.patch(&pod.name_any(), &PatchParams::default(), &patch)).await.map(drop)
+    call(pods.patch(&pod.name_any(), &PatchParams::default(), &patch))
+        .await
+        .map(drop)
 }

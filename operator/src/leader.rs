@@ -25,20 +25,35 @@ pub struct Leadership {
 
 impl Leadership {
     pub fn sole() -> Self {
-        Self { leading: watch::Sender::new(true), election: None }
+        Self {
+            leading: watch::Sender::new(true),
+            election: None,
+        }
     }
 
     pub async fn elected(api: Client, namespace: &Label) -> Result<Self> {
         let lease = LeaseManagerBuilder::new(api, LEASE)
             .with_namespace(namespace.as_str())
-            .with_identity(std::env::var("HOSTNAME").unwrap_or_default() + "-" + &std::process::id().to_string())
+            .with_identity(
+                std::env::var("HOSTNAME").unwrap_or_default()
+                    + "-"
+                    + &std::process::id().to_string(),
+            )
             .with_duration(LEASE_SECONDS)
             .with_grace(RENEW_BEFORE_SECONDS)
             .with_create_mode(LeaseCreateMode::AutoCreate);
-        let lease = Arc::new(lease.build().await.context("cannot make the Lease for leader election")?);
+        let lease = Arc::new(
+            lease
+                .build()
+                .await
+                .context("cannot make the Lease for leader election")?,
+        );
         let leading = watch::Sender::new(false);
         let task = tokio::spawn(campaign(lease.clone(), leading.clone()));
-        Ok(Self { leading, election: Some((lease, task)) })
+        Ok(Self {
+            leading,
+            election: Some((lease, task)),
+        })
     }
 
     pub fn subscribe(&self) -> watch::Receiver<bool> {
@@ -82,7 +97,10 @@ async fn campaign(lease: Arc<LeaseManager>, leading: watch::Sender<bool>) {
                 leading.send_replace(leads);
             }
             Err(error) => {
-                tracing::warn!("cannot take part in the leader election: {}", root_cause(&error));
+                tracing::warn!(
+                    "cannot take part in the leader election: {}",
+                    root_cause(&error)
+                );
                 backoff.wait().await;
             }
         }

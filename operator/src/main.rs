@@ -54,10 +54,16 @@ fn main() -> ExitCode {
     cloudtaser_host::daemon::main("cloudtaser-operator", async {
         match arguments.command {
             Command::Run(options) => run::run(options).await,
-            Command::RetireAgents { namespace, admission } => run::retire_agents(&namespace, &admission).await,
+            Command::RetireAgents {
+                namespace,
+                admission,
+            } => run::retire_agents(&namespace, &admission).await,
             Command::Crds => {
                 let items = cloudtaser_kube_api::definitions();
-                say!("{:#}", serde_json::json!({ "apiVersion": "v1", "kind": "List", "items": items }));
+                say!(
+                    "{:#}",
+                    serde_json::json!({ "apiVersion": "v1", "kind": "List", "items": items })
+                );
                 Ok(())
             }
         }

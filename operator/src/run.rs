@@ -56,12 +56,21 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<()> {
     cloudtaser_host::logging::start();
     let mut stop = std::pin::pin!(daemon::stop_requested()?);
-    let Running { leadership, admissions, broker, listening, _tasks } = tokio::select! {
+    let Running {
+        leadership,
+        admissions,
+        broker,
+        listening,
+        _tasks,
+    } = tokio::select! {
         started = start(options) => started?,
         () = &mut stop => return Ok(()),
     };
     stop.await;
-    tokio::join!(leadership.resign(), OptionFuture::from(admissions.as_deref().map(Traffic::drain)));
+    tokio::join!(
+        leadership.resign(),
+        OptionFuture::from(admissions.as_deref().map(Traffic::drain))
+    );
     listening.abort();
     broker.drain().await;
     Ok(())
@@ -76,16 +85,27 @@ struct Running {
 }
 
 async fn start(options: Options) -> Result<Running> {
-    let settings = options.admission.as_deref().map(Settings::load).transpose()?;
+    let settings = options
+        .admission
+        .as_deref()
+        .map(Settings::load)
+        .transpose()?;
     let api = cloudtaser_kube_api::kubeconfig::connect(None, None).await?;
     let namespace = options.namespace;
     let key = cluster_key::load_or_create(&api, &namespace).await?;
-    let port = settings.as_ref().map_or(DEFAULT_BROKER_PORT, |settings| settings.broker_port);
-    let address = options.broker_listen.unwrap_or_else(|| listen::every_address(port));
-    let listener = listen::tcp(address)
-        .with_context(|| format!("cannot listen on {address}. Choose another address with --broker-listen"))?;
+    let port = settings
+        .as_ref()
+        .map_or(DEFAULT_BROKER_PORT, |settings| settings.broker_port);
+    let address = options
+        .broker_listen
+        .unwrap_or_else(|| listen::every_address(port));
+    let listener = listen::tcp(address).with_context(|| {
+        format!("cannot listen on {address}. Choose another address with --broker-listen")
+    })?;
     if options.skip_pod_address_check {
-        tracing::warn!("pod addresses are not checked: a stolen pod token works from anywhere that reaches the broker");
+        tracing::warn!(
+            "pod addresses are not checked: a stolen pod token works from anywhere that reaches the broker"
+        );
     }
     tracing::info!(%address, fingerprint = %key.public().fingerprint(), "the broker is listening");
 
@@ -96,7 +116,10 @@ async fn start(options: Options) -> Result<Running> {
     let direct = settings.as_ref().and_then(Settings::direct_store);
     let link = LinkController::new(api.clone(), namespace.clone(), key.clone(), direct.clone());
     let (mut tasks, mut admissions) = (JoinSet::new(), None);
-    let mut gate = Gate { nodes: Api::all(api.clone()), agents: None };
+    let mut gate = Gate {
+        nodes: Api::all(api.clone()),
+        agents: None,
+    };
     if let Some(settings) = settings {
         if let Some((nodes, issuer)) = agents_of(&settings, &api, &namespace)? {
             gate.agents = Some(nodes.client.clone());
@@ -104,40 +127,81 @@ async fn start(options: Options) -> Result<Running> {
             tasks.spawn(leadership.while_leading(move || nodes.clone().run()));
         }
         let webhook = SocketAddr::new(address.ip(), settings.webhook_port);
-        admissions =
-            Some(start_admission(&mut tasks, webhook, &api, &namespace, settings, key.public(), link.readiness())?);
-        let ([for_configs, for_copies, for_pods], key) = ([(); 3].map(|()| api.clone()), key.public());
+        admissions = Some(start_admission(
+            &mut tasks,
+            webhook,
+            &api,
+            &namespace,
+            settings,
+            key.public(),
+            link.readiness(),
+        )?);
+        let ([for_configs, for_copies, for_pods], key) =
+            ([(); 3].map(|()| api.clone()), key.public());
         let direct = direct.clone();
-        tasks.spawn(leadership.while_leading(move || cluster_configs::run(for_copies.clone(), direct.clone())));
+        tasks.spawn(
+            leadership
+                .while_leading(move || cluster_configs::run(for_copies.clone(), direct.clone())),
+        );
         tasks.spawn(leadership.while_leading(move || config_status::run(for_configs.clone())));
         tasks.spawn(leadership.while_leading(move || injected_pods::run(for_pods.clone(), key)));
     }
-    let pods = PodChecker { api, check_address: !options.skip_pod_address_check };
+    let pods = PodChecker {
+        api,
+        check_address: !options.skip_pod_address_check,
+    };
     let broker = Broker::new(key, pods, gate, link.uplink(), direct)?;
     let at_the_brokers_host = |port| listen::tcp(SocketAddr::new(address.ip(), port));
-    let metrics =
-        options.metrics_port.map(at_the_brokers_host).transpose().context("cannot listen at --metrics-port")?;
+    let metrics = options
+        .metrics_port
+        .map(at_the_brokers_host)
+        .transpose()
+        .context("cannot listen at --metrics-port")?;
     tasks.spawn(cloudtaser_monitoring::serve(metrics, broker.clone()));
     let listening = tasks.spawn(broker.clone().serve(listener));
     tasks.spawn(link.run(leadership.subscribe()));
-    Ok(Running { leadership, admissions, broker, listening, _tasks: tasks })
+    Ok(Running {
+        leadership,
+        admissions,
+        broker,
+        listening,
+        _tasks: tasks,
+    })
 }
 
 pub async fn retire_agents(namespace: &Label, admission: &Path) -> Result<()> {
     let settings = Settings::load(admission)?;
     let api = cloudtaser_kube_api::kubeconfig::connect(None, None).await?;
-    let Some((nodes, issuer)) = agents_of(&settings, &api, namespace)? else { return Ok(()) };
+    let Some((nodes, issuer)) = agents_of(&settings, &api, namespace)? else {
+        return Ok(());
+    };
     if let Some(mut issuer) = issuer {
         issuer.round().await?;
     }
     agents::retire_all(&api, &nodes.client).await
 }
 
-fn agents_of(settings: &Settings, api: &Client, namespace: &Label) -> Result<Option<(Nodes, Option<Issuer>)>> {
-    let Some(agent) = settings.agent.clone() else { return Ok(None) };
+fn agents_of(
+    settings: &Settings,
+    api: &Client,
+    namespace: &Label,
+) -> Result<Option<(Nodes, Option<Issuer>)>> {
+    let Some(agent) = settings.agent.clone() else {
+        return Ok(None);
+    };
     let (client, lifetime) = (agents::client(&agent)?, settings.certificate_lifetime()?);
-    let issuer = agent.cert_dir.is_none().then(|| Issuer::new(api.clone(), namespace, client.clone(), lifetime));
-    Ok(Some((Nodes { api: api.clone(), client, settings: agent }, issuer)))
+    let issuer = agent
+        .cert_dir
+        .is_none()
+        .then(|| Issuer::new(api.clone(), namespace, client.clone(), lifetime));
+    Ok(Some((
+        Nodes {
+            api: api.clone(),
+            client,
+            settings: agent,
+        },
+        issuer,
+    )))
 }
 
 fn start_admission(
@@ -152,14 +216,29 @@ fn start_admission(
     let listener = listen::tcp(address).with_context(|| format!("cannot listen on {address}"))?;
     let keeper = Keeper::new(api.clone(), namespace, &settings)?;
     let mut certificate = keeper.serving();
-    let admission = Arc::new(Admission::new(api.clone(), namespace, settings, cluster_key)?);
+    let admission = Arc::new(Admission::new(
+        api.clone(),
+        namespace,
+        settings,
+        cluster_key,
+    )?);
     let traffic = Arc::<Traffic>::default();
-    tasks.spawn(webhook::serve(listener, certificate.clone(), admission, traffic.clone()));
+    tasks.spawn(webhook::serve(
+        listener,
+        certificate.clone(),
+        admission,
+        traffic.clone(),
+    ));
     tasks.spawn(keeper.run());
     tasks.spawn(async move {
         _ = certificate.wait_for(Option::is_some).await;
-        _ = timeout(LINK_GRACE, link.wait_for(Result::is_ok)).await.is_ok();
-        tracing::info!("the webhook is serving on {address}, and {}", link::in_words(&link.borrow()));
+        _ = timeout(LINK_GRACE, link.wait_for(Result::is_ok))
+            .await
+            .is_ok();
+        tracing::info!(
+            "the webhook is serving on {address}, and {}",
+            link::in_words(&link.borrow())
+        );
     });
     Ok(traffic)
 }

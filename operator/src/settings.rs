@@ -72,7 +72,8 @@ struct Direct {
 impl Settings {
     pub fn load(file: &Path) -> Result<Self> {
         let text = cloudtaser_host::files::read_text(file)?;
-        serde_json::from_str(&text).with_context(|| format!("{} does not fit this operator's version", file.display()))
+        serde_json::from_str(&text)
+            .with_context(|| format!("{} does not fit this operator's version", file.display()))
     }
 
     pub fn certificate_lifetime(&self) -> Result<Duration> {
@@ -86,11 +87,21 @@ impl Settings {
 
     /// Absent where secrets come through a Port.
     pub fn direct_store(&self) -> Option<DirectStore> {
-        self.direct.as_ref().map(|Direct { addresses, ca_cert, auth_path, poll_seconds }| DirectStore {
-            addresses: addresses.clone(),
-            ca_cert: ca_cert.clone(),
-            auth_path: auth_path.trim_start_matches("auth/").trim_end_matches('/').into(),
-            poll_seconds: *poll_seconds,
-        })
+        self.direct.as_ref().map(
+            |Direct {
+                 addresses,
+                 ca_cert,
+                 auth_path,
+                 poll_seconds,
+             }| DirectStore {
+                addresses: addresses.clone(),
+                ca_cert: ca_cert.clone(),
+                auth_path: auth_path
+                    .trim_start_matches("auth/")
+                    .trim_end_matches('/')
+                    .into(),
+                poll_seconds: *poll_seconds,
+            },
+        )
     }
 }

@@ -30,7 +30,8 @@ pub struct WriterState {
 
 impl WriterState {
     pub fn is_stuck(&self) -> bool {
-        self.busy_since.is_some_and(|since| since.elapsed() > WRITE_DEADLINE)
+        self.busy_since
+            .is_some_and(|since| since.elapsed() > WRITE_DEADLINE)
     }
 }
 
@@ -49,16 +50,31 @@ impl AuditLog {
     /// A log that cannot be written does not stop the start: the Port's status then says so.
     pub fn open(files: Files) -> Result<Self> {
         let fault = files.check().err().map(|error| describe(&files, &error));
-        let state = watch::Sender::new(WriterState { files, fault, busy_since: None });
-        let ((queue, jobs), (journal, to_mirror)) = (mpsc::channel(MAX_BATCH), sync_channel(JOURNAL_BACKLOG));
+        let state = watch::Sender::new(WriterState {
+            files,
+            fault,
+            busy_since: None,
+        });
+        let ((queue, jobs), (journal, to_mirror)) =
+            (mpsc::channel(MAX_BATCH), sync_channel(JOURNAL_BACKLOG));
         let writers_state = state.clone();
-        thread::Builder::new().name("audit".into()).spawn(move || write_batches(&writers_state, jobs, &journal))?;
-        thread::Builder::new().name("journal".into()).spawn(move || mirror(&to_mirror))?;
-        Ok(Self { queue, state, requests: Requests::new() })
+        thread::Builder::new()
+            .name("audit".into())
+            .spawn(move || write_batches(&writers_state, jobs, &journal))?;
+        thread::Builder::new()
+            .name("journal".into())
+            .spawn(move || mirror(&to_mirror))?;
+        Ok(Self {
+            queue,
+            state,
+            requests: Requests::new(),
+        })
     }
 
     pub fn move_to(&self, files: Files) -> Result<()> {
-        files.check().map_err(|error| anyhow!(describe(&files, &error)))?;
+        files
+            .check()
+            .map_err(|error| anyhow!(describe(&files, &error)))?;
         self.state.send_modify(|state| state.files = files);
         Ok(())
     }
@@ -74,26 +90,45 @@ impl AuditLog {
 
     /// Returns the request's id. What cannot be recorded is refused.
     pub async fn allowed(&self, record: Record) -> Result<String, Refusal> {
-        let written = self.write(record.clone().finish(Verdict::Allowed)).await.ok_or_else(unavailable);
-        self.requests.count(&record, written.as_ref().map_or_else(|refusal| refusal.reason.as_str(), |_| "allowed"));
+        let written = self
+            .write(record.clone().finish(Verdict::Allowed))
+            .await
+            .ok_or_else(unavailable);
+        self.requests.count(
+            &record,
+            written
+                .as_ref()
+                .map_or_else(|refusal| refusal.reason.as_str(), |_| "allowed"),
+        );
         written
     }
 
     pub fn fault(&self) -> Option<Refusal> {
-        Some(self.state()).filter(|state| state.fault.is_some() || state.is_stuck()).map(|_| unavailable())
+        Some(self.state())
+            .filter(|state| state.fault.is_some() || state.is_stuck())
+            .map(|_| unavailable())
     }
 
     /// Returns the refusal, with the id of its record.
     pub async fn refused(&self, record: Record, refusal: Refusal) -> Refusal {
         self.requests.count(&record, &refusal.reason);
-        let verdict = Verdict::Refused { reason: refusal.reason.clone(), message: refusal.message.clone() };
-        Refusal { request_id: self.write(record.finish(verdict)).await.unwrap_or_default(), ..refusal }
+        let verdict = Verdict::Refused {
+            reason: refusal.reason.clone(),
+            message: refusal.message.clone(),
+        };
+        Refusal {
+            request_id: self.write(record.finish(verdict)).await.unwrap_or_default(),
+            ..refusal
+        }
     }
 
     async fn write(&self, entry: Entry) -> Option<String> {
         let (request, (written, confirmation)) = (entry.record.request.clone(), oneshot::channel());
         let write = async {
-            self.queue.send(Job::Write(entry.into(), written)).await.ok()?;
+            self.queue
+                .send(Job::Write(entry.into(), written))
+                .await
+                .ok()?;
             confirmation.await.ok()
         };
         timeout(WRITE_DEADLINE, write).await.ok()?.map(|()| request)
@@ -109,50 +144,77 @@ fn unavailable() -> Refusal {
 
 pub fn describe(files: &Files, error: &io::Error) -> String {
     let next_step = match error.kind() {
-        io::ErrorKind::ReadOnlyFilesystem => "Under systemd, add its folder to the unit's ReadWritePaths=",
+        io::ErrorKind::ReadOnlyFilesystem => {
+            "Under systemd, add its folder to the unit's ReadWritePaths="
+        }
         io::ErrorKind::StorageFull => "Make room on its disk",
         _ => "Mend that, or change audit_file in the settings",
     };
-    format!("cannot write the audit log {}: {error}. {next_step}", files.path.display())
+    format!(
+        "cannot write the audit log {}: {error}. {next_step}",
+        files.path.display()
+    )
 }
 
-fn write_batches(state: &watch::Sender<WriterState>, mut queue: mpsc::Receiver<Job>, journal: &SyncSender<Box<Entry>>) {
+fn write_batches(
+    state: &watch::Sender<WriterState>,
+    mut queue: mpsc::Receiver<Job>,
+    journal: &SyncSender<Box<Entry>>,
+) {
     let mut jobs = Vec::new();
     while queue.blocking_recv_many(&mut jobs, MAX_BATCH) > 0 {
         // A request that gave up waiting was refused, so it must not be recorded as allowed.
         let still_waiting = |job| match job {
-            Job::Write(entry, written) if !written.is_closed() || !matches!(entry.verdict, Verdict::Allowed) => {
+            Job::Write(entry, written)
+                if !written.is_closed() || !matches!(entry.verdict, Verdict::Allowed) =>
+            {
                 Some((entry, written))
             }
             _ => None,
         };
         let batch: Vec<_> = jobs.drain(..).filter_map(still_waiting).collect();
-        let lines: Result<String, _> =
-            batch.iter().map(|(it, _)| serde_json::to_string(it).map(|it| it + "\n")).collect();
+        let lines: Result<String, _> = batch
+            .iter()
+            .map(|(it, _)| serde_json::to_string(it).map(|it| it + "\n"))
+            .collect();
 
         state.send_modify(|state| state.busy_since = Some(Instant::now()));
         let files = state.borrow().files.clone();
-        let outcome =
-            if batch.is_empty() { files.check() } else { lines.map_err(Into::into).and_then(|it| files.append(&it)) };
+        let outcome = if batch.is_empty() {
+            files.check()
+        } else {
+            lines.map_err(Into::into).and_then(|it| files.append(&it))
+        };
         let fault = outcome.err().map(|error| describe(&files, &error));
         state.send_modify(|state| (state.fault, state.busy_since) = (fault.clone(), None));
 
         match fault {
             Some(fault) if !batch.is_empty() => tracing::error!(lost = batch.len(), "{fault}"),
-            _ => batch.into_iter().for_each(|(entry, written)| _ = (written.send(()), journal.try_send(entry))),
+            _ => batch
+                .into_iter()
+                .for_each(|(entry, written)| _ = (written.send(()), journal.try_send(entry))),
         }
     }
 }
 
 fn mirror(entries: &Receiver<Box<Entry>>) {
     for first in entries {
-        with_journal_fields(|| [first].into_iter().chain(entries.try_iter()).for_each(|entry| log_fields(&entry)));
+        with_journal_fields(|| {
+            [first]
+                .into_iter()
+                .chain(entries.try_iter())
+                .for_each(|entry| log_fields(&entry))
+        });
     }
 }
 
 fn log_fields(entry: &Entry) {
     let (record, container) = (&entry.record, entry.record.container.as_ref());
-    let reason = if let Verdict::Refused { reason, .. } = &entry.verdict { Some(reason.as_str()) } else { None };
+    let reason = if let Verdict::Refused { reason, .. } = &entry.verdict {
+        Some(reason.as_str())
+    } else {
+        None
+    };
     tracing::info!(
         request = record.request,
         event = record.event.name(),

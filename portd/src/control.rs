@@ -24,19 +24,29 @@ const UPDATE_PAUSE: Duration = Duration::from_secs(1);
 
 impl Port {
     pub async fn serve_control(&self, mut stream: PeerStream, peer: PublicKey, join: Join) {
-        let Some(binding) = Binding::open(join.binding).ok().filter(|binding| binding.identity.key == peer) else {
+        let Some(binding) = Binding::open(join.binding)
+            .ok()
+            .filter(|binding| binding.identity.key == peer)
+        else {
             let refusal = Reason::BindingInvalid.refuse(
                 "the binding is damaged, or belongs to another cluster key",
                 "Introduce the cluster again: cloudtaser-cli source introduce NAME --replace",
             );
-            _ = tell(&mut stream, Err(self.refuse_noise(introduction(peer, None), refusal).await)).await;
+            _ = tell(
+                &mut stream,
+                Err(self.refuse_noise(introduction(peer, None), refusal).await),
+            )
+            .await;
             return;
         };
 
-        let (broker, (mut from_broker, mut to_broker)) = (self.presence.broker(peer), tokio::io::split(stream));
+        let (broker, (mut from_broker, mut to_broker)) =
+            (self.presence.broker(peer), tokio::io::split(stream));
         let listen = async {
             let mut offer = None;
-            while let Ok(Update { now, signing_keys }) = framed::read(&mut from_broker, MAX_CONTROL_FRAME).await {
+            while let Ok(Update { now, signing_keys }) =
+                framed::read(&mut from_broker, MAX_CONTROL_FRAME).await
+            {
                 broker.tells_the_time(now);
                 offer = signing_keys.or(offer);
                 let snapshot = self.registry.current().snapshot;
@@ -64,13 +74,15 @@ impl Port {
             changes.mark_unchanged();
             let standing = self.standing(binding).await;
             // A good standing can go bad with time alone.
-            let may_change = standing.as_ref().map_or_else(|refusal| refusal.retry, |joined| !joined.binding_unused);
+            let may_change = standing
+                .as_ref()
+                .map_or_else(|refusal| refusal.retry, |joined| !joined.binding_unused);
             if told.as_ref() != Some(&standing) {
                 told = Some(standing.clone());
                 let standing = match standing {
-                    Err(refusal) => {
-                        Err(self.refuse_noise(introduction(binding.identity.key, Some(binding)), refusal).await)
-                    }
+                    Err(refusal) => Err(self
+                        .refuse_noise(introduction(binding.identity.key, Some(binding)), refusal)
+                        .await),
                     joined => joined,
                 };
                 if !tell(to_broker, standing).await {
@@ -87,9 +99,14 @@ impl Port {
 
     async fn standing(&self, binding: &Binding) -> Result<Joined, Refusal> {
         let is_in_force = |view: &View| {
-            let cluster = view.snapshot.clusters.get(&binding.cluster).and_then(|record| record.cluster.as_ref());
+            let cluster = view
+                .snapshot
+                .clusters
+                .get(&binding.cluster)
+                .and_then(|record| record.cluster.as_ref());
             cluster.is_some_and(|it| {
-                it.introduced_by == binding.introduction_key && it.identity.key == binding.identity.key
+                it.introduced_by == binding.introduction_key
+                    && it.identity.key == binding.identity.key
             })
         };
         // The binding in force joins from the copy, so that its cluster hears why even while the store is away.
@@ -97,7 +114,9 @@ impl Port {
         if !is_in_force(&self.registry.current()) {
             let joining = self
                 .registry
-                .update(&binding.cluster, |record| record.join(binding, Timestamp::now()))
+                .update(&binding.cluster, |record| {
+                    record.join(binding, Timestamp::now())
+                })
                 .await?
                 .map_err(|error| explain(binding, error))?;
             if joining == Joining::Introduced {
@@ -108,8 +127,9 @@ impl Port {
         }
         let view = self.registry.current();
         let record = view.snapshot.clusters.get(&binding.cluster);
-        let signing_keys_pending =
-            record.and_then(|it| it.cluster.as_ref()).is_some_and(|it| it.pending_keys.is_some());
+        let signing_keys_pending = record
+            .and_then(|it| it.cluster.as_ref())
+            .is_some_and(|it| it.pending_keys.is_some());
         if record.is_some_and(|record| record.suspended_at.is_some()) {
             return Err(standing::suspended(&binding.cluster));
         }
@@ -118,7 +138,11 @@ impl Port {
         let binding_unused = !is_in_force(&view);
         Ok(Joined {
             roster,
-            store_fault: view.fault.clone().or(view.check_fresh().err()).or(self.audit.fault()),
+            store_fault: view
+                .fault
+                .clone()
+                .or(view.check_fresh().err())
+                .or(self.audit.fault()),
             binding_unused,
             draining: *self.is_draining.borrow(),
             signing_keys_pending,
@@ -128,8 +152,13 @@ impl Port {
 
 /// Returns whether the broker took the message.
 async fn tell(stream: &mut (impl AsyncWrite + Unpin), standing: Result<Joined, Refusal>) -> bool {
-    let standing = Standing { outcome: Some(standing.map_or_else(Outcome::Refusal, Outcome::Joined)) };
-    matches!(timeout(PEER_TIMEOUT, framed::write(stream, &standing)).await, Ok(Ok(())))
+    let standing = Standing {
+        outcome: Some(standing.map_or_else(Outcome::Refusal, Outcome::Joined)),
+    };
+    matches!(
+        timeout(PEER_TIMEOUT, framed::write(stream, &standing)).await,
+        Ok(Ok(()))
+    )
 }
 
 fn introduction(peer: PublicKey, binding: Option<&Binding>) -> Record {

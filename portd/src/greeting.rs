@@ -5,7 +5,9 @@ use std::time::Duration;
 use cloudtaser_link::limits::Guest;
 use cloudtaser_link::{Stream, framed};
 use cloudtaser_protocol::frame::FrameError;
-use cloudtaser_protocol::limits::{MAX_CONTROL_FRAME, MAX_FILES, MAX_PATHS, MAX_REQUEST_FRAME, MAX_VARIABLES};
+use cloudtaser_protocol::limits::{
+    MAX_CONTROL_FRAME, MAX_FILES, MAX_PATHS, MAX_REQUEST_FRAME, MAX_VARIABLES,
+};
 use cloudtaser_protocol::tls::{self, Alpn};
 use cloudtaser_protocol::wire::{FetchRequest, Join};
 use cloudtaser_protocol::{Reason, Refusal, Relay};
@@ -32,17 +34,28 @@ impl Port {
         let greeting = async {
             let mut stream = Box::new(self.tls.accept(stream).await.ok()?);
             let session = stream.get_ref().1;
-            let (peer, alpn) = (tls::peer_key(session.peer_certificates())?, session.alpn_protocol()?);
+            let (peer, alpn) = (
+                tls::peer_key(session.peer_certificates())?,
+                session.alpn_protocol()?,
+            );
             let first = match alpn == Alpn::Control.id() {
-                true => First::OfBroker(self.first_message(&mut stream, relay, MAX_CONTROL_FRAME).await?.ok()?),
-                false => {
-                    First::OfWrapper(self.first_message(&mut stream, relay, MAX_REQUEST_FRAME).await?.and_then(bounded))
-                }
+                true => First::OfBroker(
+                    self.first_message(&mut stream, relay, MAX_CONTROL_FRAME)
+                        .await?
+                        .ok()?,
+                ),
+                false => First::OfWrapper(
+                    self.first_message(&mut stream, relay, MAX_REQUEST_FRAME)
+                        .await?
+                        .and_then(bounded),
+                ),
             };
             Some((stream, peer, first))
         };
         match guest.greet(PEER_TIMEOUT, greeting).await {
-            Some((stream, peer, First::OfBroker(join))) => Box::pin(self.serve_control(stream, peer, join)).await,
+            Some((stream, peer, First::OfBroker(join))) => {
+                Box::pin(self.serve_control(stream, peer, join)).await
+            }
             Some((stream, peer, First::OfWrapper(request))) => {
                 let waiting = Box::pin(self.serve_wrapper(relay, stream, peer, request)).await;
                 if let Some(waiting) = waiting {
@@ -61,16 +74,22 @@ impl Port {
         limit: usize,
     ) -> Option<Result<M, Refusal>> {
         let header = framed::read_header(stream).await.ok()?;
-        let is_bulky = (USUAL_REQUEST_BYTES..=limit).contains(&(u32::from_be_bytes(header) as usize));
+        let is_bulky =
+            (USUAL_REQUEST_BYTES..=limit).contains(&(u32::from_be_bytes(header) as usize));
         // Announcing a large one costs the peer nothing, so it takes no place until it has sent a usual one's worth.
         let mut start = vec![0; if is_bulky { USUAL_REQUEST_BYTES } else { 0 }];
         stream.read_exact(&mut start).await.ok()?;
-        let read = async { Some(framed::read_body(&mut start.as_slice().chain(stream), header, limit).await) };
+        let read = async {
+            Some(framed::read_body(&mut start.as_slice().chain(stream), header, limit).await)
+        };
         let read = match is_bulky.then(|| self.limits.bulky_strangers.enter(relay.clone())) {
             None => read.await?,
             Some(Some(guest)) => guest.greet(PEER_TIMEOUT, read).await?,
             Some(None) => {
-                return Some(Err(Refusal::busy("the Port is at its limit of large requests", Duration::from_secs(1))));
+                return Some(Err(Refusal::busy(
+                    "the Port is at its limit of large requests",
+                    Duration::from_secs(1),
+                )));
             }
         };
         match read {
@@ -78,7 +97,9 @@ impl Port {
             Err(error @ FrameError::TooLarge { .. }) => {
                 Some(Err(Reason::TooLarge.refuse(error, "Shorten the env-map.")))
             }
-            Err(error @ FrameError::Malformed) => Some(Err(Reason::Malformed.refuse(error, "Use cloudtaser-wrapper."))),
+            Err(error @ FrameError::Malformed) => Some(Err(
+                Reason::Malformed.refuse(error, "Use cloudtaser-wrapper.")
+            )),
             Err(FrameError::Closed | FrameError::Io(_)) => None,
         }
     }
@@ -93,9 +114,10 @@ fn bounded(request: FetchRequest) -> Result<FetchRequest, Refusal> {
         ("kept names", request.kept.len(), 2 * MAX_VARIABLES),
     ];
     match lists.into_iter().find(|(_, count, limit)| count > limit) {
-        Some((what, count, limit)) => {
-            Err(Reason::TooLarge.refuse(format!("{count} {what} are over the limit of {limit}"), "Ask for fewer."))
-        }
+        Some((what, count, limit)) => Err(Reason::TooLarge.refuse(
+            format!("{count} {what} are over the limit of {limit}"),
+            "Ask for fewer.",
+        )),
         None => Ok(request),
     }
 }

@@ -22,7 +22,10 @@ pub const USUAL_REQUEST_BYTES: usize = 32 << 10;
 const DELIVERIES_AT_ONCE: usize = 48;
 /// Records of requests that are refused before the store is asked, for each cluster and for those that none has signed.
 /// A flood must not push the real records out of the log.
-const RECORDS_OF_NOISE: Allowance = Allowance { open: u32::MAX, per_second: 20 };
+const RECORDS_OF_NOISE: Allowance = Allowance {
+    open: u32::MAX,
+    per_second: 20,
+};
 
 pub struct Limits {
     pub streams: Arc<Semaphore>,
@@ -48,19 +51,31 @@ impl Limits {
     }
 
     pub fn admit(&self, cluster: &Label) -> Result<Place<Label>, Refusal> {
-        let over = |wait| Refusal::busy(format!("{cluster} is at its limit of requests to the Port"), wait);
+        let over = |wait| {
+            Refusal::busy(
+                format!("{cluster} is at its limit of requests to the Port"),
+                wait,
+            )
+        };
         self.clusters.admit(cluster.clone()).map_err(over)
     }
 
     pub fn admit_watcher(&self) -> Result<OwnedSemaphorePermit, Refusal> {
-        let full = |_| Refusal::busy("the Port is at its limit of watchers", Duration::from_secs(10));
+        let full = |_| {
+            Refusal::busy(
+                "the Port is at its limit of watchers",
+                Duration::from_secs(10),
+            )
+        };
         self.watchers.clone().try_acquire_owned().map_err(full)
     }
 
     pub async fn turn_at_the_store(&self, cluster: &Label) -> Option<OwnedSemaphorePermit> {
         let queue = {
             let mut all = self.deliveries.lock();
-            all.entry(cluster.clone()).or_insert_with(|| Arc::new(Semaphore::new(DELIVERIES_AT_ONCE))).clone()
+            all.entry(cluster.clone())
+                .or_insert_with(|| Arc::new(Semaphore::new(DELIVERIES_AT_ONCE)))
+                .clone()
         };
         queue.acquire_owned().await.ok()
     }

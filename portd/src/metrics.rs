@@ -26,8 +26,16 @@ impl Requests {
 
     pub fn count(&self, record: &Record, result: &str) {
         // Without a signed voucher, the name is only what a peer asked for.
-        let cluster = record.cluster.as_deref().filter(|_| record.container.is_some()).unwrap_or_default();
-        let labels = labels([("cluster", &cluster), ("event", &record.event.name()), ("result", &result)]);
+        let cluster = record
+            .cluster
+            .as_deref()
+            .filter(|_| record.container.is_some())
+            .unwrap_or_default();
+        let labels = labels([
+            ("cluster", &cluster),
+            ("event", &record.event.name()),
+            ("result", &result),
+        ]);
         self.counts.get_or_create(&labels).inc();
     }
 }
@@ -62,24 +70,57 @@ impl Monitored for Port {
             [(Labels::new(), self.audit.fault().is_none())],
         );
         let relay = |it: &RelayStatus| {
-            (labels([("relay", &it.address), ("carrier", &it.carrier.as_deref().unwrap_or_default())]), it.connected)
+            (
+                labels([
+                    ("relay", &it.address),
+                    ("carrier", &it.carrier.as_deref().unwrap_or_default()),
+                ]),
+                it.connected,
+            )
         };
-        scrape.gauge("relay_connected", "Whether the link is up", status.relays.iter().map(relay));
+        scrape.gauge(
+            "relay_connected",
+            "Whether the link is up",
+            status.relays.iter().map(relay),
+        );
         let mut of_clusters = |name, help, value: &dyn Fn(&ClusterStatus) -> i64| {
-            scrape.gauge(name, help, status.clusters.iter().map(|it| (labels([("cluster", &it.name)]), value(it))));
+            scrape.gauge(
+                name,
+                help,
+                status
+                    .clusters
+                    .iter()
+                    .map(|it| (labels([("cluster", &it.name)]), value(it))),
+            );
         };
-        of_clusters("cluster_connected", "Whether a broker is connected", &|it| it.connected.into());
-        of_clusters("cluster_suspended", "Whether it is suspended", &|it| it.suspended.into());
-        of_clusters("cluster_signing_keys_pending", "Whether keys wait for approval", &|it| {
-            it.signing_keys_pending.into()
+        of_clusters(
+            "cluster_connected",
+            "Whether a broker is connected",
+            &|it| it.connected.into(),
+        );
+        of_clusters("cluster_suspended", "Whether it is suspended", &|it| {
+            it.suspended.into()
         });
-        of_clusters("cluster_clock_skew_seconds", "How far its clock is ahead", &|it| {
-            it.clock_skew_seconds.unwrap_or(0)
-        });
-        of_clusters("cluster_open_streams", "Its deliveries, watches and renewals", &|it| {
-            self.limits.clusters.open(&it.name).into()
-        });
-        scrape.add("requests", "By their result: allowed, or a refusal's reason", self.audit.requests.counts.clone());
+        of_clusters(
+            "cluster_signing_keys_pending",
+            "Whether keys wait for approval",
+            &|it| it.signing_keys_pending.into(),
+        );
+        of_clusters(
+            "cluster_clock_skew_seconds",
+            "How far its clock is ahead",
+            &|it| it.clock_skew_seconds.unwrap_or(0),
+        );
+        of_clusters(
+            "cluster_open_streams",
+            "Its deliveries, watches and renewals",
+            &|it| self.limits.clusters.open(&it.name).into(),
+        );
+        scrape.add(
+            "requests",
+            "By their result: allowed, or a refusal's reason",
+            self.audit.requests.counts.clone(),
+        );
         scrape.add(
             "delivery_seconds",
             "From a request to its recorded answer",

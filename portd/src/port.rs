@@ -83,7 +83,10 @@ pub async fn run(config_file: &Path) -> Result<()> {
         issuers: Issuers::default(),
         key,
     });
-    let metrics = config.metrics_address().map(crate::metrics::listen_at).transpose()?;
+    let metrics = config
+        .metrics_address()
+        .map(crate::metrics::listen_at)
+        .transpose()?;
     tracing::info!(key = %port.key.public(), store = config.store.address, "the Port is starting");
     tokio::select! {
         () = port.registry.keep_fresh() => {}
@@ -100,7 +103,10 @@ pub async fn run(config_file: &Path) -> Result<()> {
 
 pub fn validate(config_file: &Path, with_key: bool) -> Result<()> {
     let (config, _) = load(config_file)?;
-    config.audit().check_access().map_err(|error| anyhow!(audit::describe(&config.audit(), &error)))?;
+    config
+        .audit()
+        .check_access()
+        .map_err(|error| anyhow!(audit::describe(&config.audit(), &error)))?;
     if with_key {
         say!("The Port's key is {}.", config.read_key()?.public());
     }
@@ -114,27 +120,40 @@ async fn wait_for_bootstrap(config_file: &Path, reporter: &mut Reporter) -> Resu
         tracing::warn!("{}", not_bootstrapped(config_file));
     }
     while !files::exists(config_file)? {
-        let (faults, nothing) = (vec![not_bootstrapped(config_file)], status::PortStatus::default());
-        reporter.publish(&status::Report::new("waiting", false, faults, nothing), Work::Moving);
+        let (faults, nothing) = (
+            vec![not_bootstrapped(config_file)],
+            status::PortStatus::default(),
+        );
+        reporter.publish(
+            &status::Report::new("waiting", false, faults, nothing),
+            Work::Moving,
+        );
         sleep(report::INTERVAL).await;
     }
     Ok(())
 }
 
 fn not_bootstrapped(config_file: &Path) -> String {
-    format!("not bootstrapped: {} is absent. Run: cloudtaser-cli source bootstrap", config_file.display())
+    format!(
+        "not bootstrapped: {} is absent. Run: cloudtaser-cli source bootstrap",
+        config_file.display()
+    )
 }
 
 fn load(config_file: &Path) -> Result<(PortConfig, StoreInUse)> {
     ensure!(files::exists(config_file)?, not_bootstrapped(config_file));
     let config = PortConfig::load(config_file)?;
     let settings = config.store_settings()?;
-    let client = Store::new(&settings).with_context(|| format!("{}: [store]", config_file.display()))?;
+    let client =
+        Store::new(&settings).with_context(|| format!("{}: [store]", config_file.display()))?;
     Ok((config, StoreInUse { client, settings }))
 }
 
 fn each_cluster(config: &PortConfig) -> Allowance {
-    Allowance { open: config.cluster_max_streams(), per_second: config.cluster_requests_per_second() }
+    Allowance {
+        open: config.cluster_max_streams(),
+        per_second: config.cluster_requests_per_second(),
+    }
 }
 
 impl Port {

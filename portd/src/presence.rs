@@ -47,13 +47,18 @@ impl Presence {
 impl Seen {
     /// One item for each of the cluster's control streams.
     pub fn clocks_of(&self, cluster_key: PublicKey) -> impl Iterator<Item = Option<i64>> {
-        self.brokers.range((cluster_key, 0)..=(cluster_key, u64::MAX)).map(|(_, ahead)| *ahead)
+        self.brokers
+            .range((cluster_key, 0)..=(cluster_key, u64::MAX))
+            .map(|(_, ahead)| *ahead)
     }
 }
 
 impl Broker<'_> {
     pub fn tells_the_time(&self, second: i64) {
-        self.presence.lock().brokers.insert(self.id, Some(second.saturating_sub(Timestamp::now().as_second())));
+        self.presence.lock().brokers.insert(
+            self.id,
+            Some(second.saturating_sub(Timestamp::now().as_second())),
+        );
     }
 }
 

@@ -25,12 +25,18 @@ impl Peer for Port {
     }
 
     fn role(&self, was_replaced: bool) -> hello::Role {
-        hello::Role::Port(PortHello { yields: was_replaced })
+        hello::Role::Port(PortHello {
+            yields: was_replaced,
+        })
     }
 
     async fn serve(self: &Arc<Self>, relay: &Relay, link: Link) -> LinkError {
-        self.presence.lock().links.insert(relay.clone(), Ok(link.carrier));
-        let (connection, (from_relay, to_relay)) = (link.connection, tokio::io::split(link.control));
+        self.presence
+            .lock()
+            .links
+            .insert(relay.clone(), Ok(link.carrier));
+        let (connection, (from_relay, to_relay)) =
+            (link.connection, tokio::io::split(link.control));
         let mut incoming = Incoming::new(&connection, MAX_STREAMS.into());
         let shared_relay = Arc::new(relay.clone());
         let accept_streams = async {
@@ -39,15 +45,17 @@ impl Peer for Port {
                     Ok(stream) => stream,
                     Err(error) => return error.into(),
                 };
-                let (Ok(place), Some(guest)) =
-                    (self.limits.streams.clone().try_acquire_owned(), self.limits.strangers.enter(relay.clone()))
-                else {
+                let (Ok(place), Some(guest)) = (
+                    self.limits.streams.clone().try_acquire_owned(),
+                    self.limits.strangers.enter(relay.clone()),
+                ) else {
                     quic::turn_away(send, receive);
                     continue;
                 };
                 let (port, relay) = (self.clone(), shared_relay.clone());
                 tokio::spawn(async move {
-                    port.serve_stream(guest, &relay, tokio::io::join(receive, send)).await;
+                    port.serve_stream(guest, &relay, tokio::io::join(receive, send))
+                        .await;
                     drop((place, open));
                 });
             }
@@ -63,14 +71,28 @@ impl Peer for Port {
         let (tenant, key) = (&relay.tenant, self.key.public());
         let next_step = match error {
             LinkError::Closed(Close::NotAdmitted) => {
-                format!("On the relay's host: cloudtaser-relay tenant add {tenant} --port-key {key} --extend")
+                format!(
+                    "On the relay's host: cloudtaser-relay tenant add {tenant} --port-key {key} --extend"
+                )
             }
-            LinkError::Closed(Close::Replaced) => "Give each Port a key of its own. This one stands by.".into(),
-            LinkError::WrongKey => "If it has a new key, run `cloudtaser-cli source relay add` with that one.".into(),
-            _ => "Check that it runs and that UDP or TCP can reach it. The Port keeps trying.".into(),
+            LinkError::Closed(Close::Replaced) => {
+                "Give each Port a key of its own. This one stands by.".into()
+            }
+            LinkError::WrongKey => {
+                "If it has a new key, run `cloudtaser-cli source relay add` with that one.".into()
+            }
+            _ => {
+                "Check that it runs and that UDP or TCP can reach it. The Port keeps trying.".into()
+            }
         };
-        let fault = format!("no link to the relay {}: {error}. {next_step}", relay.address);
-        self.presence.lock().links.insert(relay.clone(), Err(fault.clone()));
+        let fault = format!(
+            "no link to the relay {}: {error}. {next_step}",
+            relay.address
+        );
+        self.presence
+            .lock()
+            .links
+            .insert(relay.clone(), Err(fault.clone()));
         fault
     }
 }
@@ -100,7 +122,14 @@ impl Port {
 fn admissions(snapshot: &Snapshot) -> Admissions {
     let (records, now) = (snapshot.clusters.values(), Timestamp::now());
     Admissions {
-        cluster_keys: records.clone().flat_map(|record| record.cluster_keys(now)).map(|key| key.to_vec()).collect(),
-        introduction_keys: records.flat_map(|record| record.introduction_keys(now)).map(|key| key.to_vec()).collect(),
+        cluster_keys: records
+            .clone()
+            .flat_map(|record| record.cluster_keys(now))
+            .map(|key| key.to_vec())
+            .collect(),
+        introduction_keys: records
+            .flat_map(|record| record.introduction_keys(now))
+            .map(|key| key.to_vec())
+            .collect(),
     }
 }

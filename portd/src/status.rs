@@ -25,7 +25,14 @@ impl Port {
             // Deliveries run on the runtime's workers, and this loop does not. If they are all stuck, so is this.
             _ = tokio::spawn(async {}).await;
             // A store or relay that is away is no reason to restart: attempts that fail are progress too.
-            reporter.publish(&self.report(), if self.is_healthy() { Work::Moving } else { Work::Stuck });
+            reporter.publish(
+                &self.report(),
+                if self.is_healthy() {
+                    Work::Moving
+                } else {
+                    Work::Stuck
+                },
+            );
             sleep(report::INTERVAL).await;
         }
     }
@@ -38,29 +45,55 @@ impl Port {
         let serving = faults.is_empty() && status.relays.iter().any(|relay| relay.connected);
 
         if status.relays.is_empty() && view.check_fresh().is_ok() {
-            faults.push("no relay is listed. `cloudtaser-cli source bootstrap` prints the next step.".into());
+            faults.push(
+                "no relay is listed. `cloudtaser-cli source bootstrap` prints the next step."
+                    .into(),
+            );
         }
         let seen = self.presence.lock();
-        faults.extend(view.snapshot.roster.relays.iter().filter_map(|relay| match seen.links.get(relay) {
-            Some(link) => link.clone().err(),
-            None => Some(format!("connecting to the relay {}.", relay.address)),
+        faults.extend(view.snapshot.roster.relays.iter().filter_map(|relay| {
+            match seen.links.get(relay) {
+                Some(link) => link.clone().err(),
+                None => Some(format!("connecting to the relay {}.", relay.address)),
+            }
         }));
-        if seen.twin_seen_at.is_some_and(|at| at.elapsed() < TWIN_MEMORY) {
+        if seen
+            .twin_seen_at
+            .is_some_and(|at| at.elapsed() < TWIN_MEMORY)
+        {
             faults.push("another process has this Port's key, and stands by. Give each Port a key of its own.".into());
         }
         faults.extend(seen.reload_fault.clone());
-        faults.extend(view.snapshot.unreadable.iter().map(|fault| format!("{fault}.")));
-        faults.extend(status.clusters.iter().filter(|it| serving && !it.suspended).filter_map(cluster_fault));
+        faults.extend(
+            view.snapshot
+                .unreadable
+                .iter()
+                .map(|fault| format!("{fault}.")),
+        );
+        faults.extend(
+            status
+                .clusters
+                .iter()
+                .filter(|it| serving && !it.suspended)
+                .filter_map(cluster_fault),
+        );
         Report::new(&summary(&status, Timestamp::now()), serving, faults, status)
     }
 
     fn status(&self, view: &View) -> PortStatus {
-        let (store, roster, mut seen) = (self.registry.store(), &view.snapshot.roster, self.presence.lock());
+        let (store, roster, mut seen) = (
+            self.registry.store(),
+            &view.snapshot.roster,
+            self.presence.lock(),
+        );
         seen.links.retain(|relay, _| roster.relays.contains(relay));
         let relays = roster.relays.iter().map(|relay| RelayStatus {
             address: relay.address.clone(),
             connected: seen.links.get(relay).is_some_and(Result::is_ok),
-            carrier: seen.links.get(relay).and_then(|link| Some(link.as_ref().ok()?.name().into())),
+            carrier: seen
+                .links
+                .get(relay)
+                .and_then(|link| Some(link.as_ref().ok()?.name().into())),
         });
         let clusters = view.snapshot.clusters.iter().filter_map(|(name, record)| {
             let key = record.cluster.as_ref()?.identity.key;
@@ -70,7 +103,10 @@ impl Port {
                 connected: seen.clocks_of(key).next().is_some(),
                 signing_keys_pending: record.cluster.as_ref()?.pending_keys.is_some(),
                 suspended: record.suspended_at.is_some(),
-                clock_skew_seconds: seen.clocks_of(key).flatten().max_by_key(|ahead| ahead.unsigned_abs()),
+                clock_skew_seconds: seen
+                    .clocks_of(key)
+                    .flatten()
+                    .max_by_key(|ahead| ahead.unsigned_abs()),
             })
         });
         PortStatus {
@@ -88,38 +124,73 @@ impl Port {
 }
 
 fn audit_fault(audit: &WriterState) -> Option<String> {
-    let stuck = audit
-        .is_stuck()
-        .then(|| format!("a write to the audit log {} is stuck. Check its disk", audit.files.path.display()));
-    stuck.or_else(|| audit.fault.clone()).map(|fault| format!("{fault}. Nothing is delivered until then."))
+    let stuck = audit.is_stuck().then(|| {
+        format!(
+            "a write to the audit log {} is stuck. Check its disk",
+            audit.files.path.display()
+        )
+    });
+    stuck
+        .or_else(|| audit.fault.clone())
+        .map(|fault| format!("{fault}. Nothing is delivered until then."))
 }
 
 fn cluster_fault(cluster: &ClusterStatus) -> Option<String> {
     let name = &cluster.name;
     if !cluster.connected {
-        return Some(format!("the cluster {name} is not connected. There, run: kubectl get cloudtaserlinks -o wide"));
+        return Some(format!(
+            "the cluster {name} is not connected. There, run: kubectl get cloudtaserlinks -o wide"
+        ));
     }
     if cluster.signing_keys_pending {
         return Some(format!(
             "{name} has new token-signing keys. For the command that approves them, run there: kubectl describe cloudtaserlinks"
         ));
     }
-    let ahead = cluster.clock_skew_seconds.filter(|ahead| ahead.unsigned_abs() > MAX_CLOCK_SKEW.as_secs())?;
+    let ahead = cluster
+        .clock_skew_seconds
+        .filter(|ahead| ahead.unsigned_abs() > MAX_CLOCK_SKEW.as_secs())?;
     let direction = if ahead > 0 { "ahead of" } else { "behind" };
-    Some(format!("the clock of {name} is {} s {direction} the Port's. Set both clocks by NTP.", ahead.unsigned_abs()))
+    Some(format!(
+        "the clock of {name} is {} s {direction} the Port's. Set both clocks by NTP.",
+        ahead.unsigned_abs()
+    ))
 }
 
 fn summary(status: &PortStatus, now: Timestamp) -> String {
-    let store = if status.store.as_ref().is_some_and(|store| store.ok) { "ok" } else { "unusable" };
+    let store = if status.store.as_ref().is_some_and(|store| store.ok) {
+        "ok"
+    } else {
+        "unusable"
+    };
     let relays_up = status.relays.iter().filter(|relay| relay.connected).count();
-    let clusters = match (status.clusters.iter().filter(|cluster| cluster.connected).count(), status.clusters.len()) {
+    let clusters = match (
+        status
+            .clusters
+            .iter()
+            .filter(|cluster| cluster.connected)
+            .count(),
+        status.clusters.len(),
+    ) {
         (connected, all) if connected == all => counted(all, "cluster"),
         (connected, all) => format!("{connected}/{all} clusters"),
     };
-    let delivery =
-        status.last_delivery.map_or("no delivery yet".into(), |at| format!("last delivery {}", ago(at, now)));
-    let detours =
-        status.relays.iter().filter_map(|relay| relay.carrier.as_deref().filter(|it| *it != Carrier::Udp.name()));
-    let detours = String::from_iter(BTreeSet::from_iter(detours).iter().map(|carrier| format!(", by {carrier}")));
-    format!("store {store}; {relays_up}/{} relays{detours}; {clusters}; {delivery}", status.relays.len())
+    let delivery = status.last_delivery.map_or("no delivery yet".into(), |at| {
+        format!("last delivery {}", ago(at, now))
+    });
+    let detours = status.relays.iter().filter_map(|relay| {
+        relay
+            .carrier
+            .as_deref()
+            .filter(|it| *it != Carrier::Udp.name())
+    });
+    let detours = String::from_iter(
+        BTreeSet::from_iter(detours)
+            .iter()
+            .map(|carrier| format!(", by {carrier}")),
+    );
+    format!(
+        "store {store}; {relays_up}/{} relays{detours}; {clusters}; {delivery}",
+        status.relays.len()
+    )
 }

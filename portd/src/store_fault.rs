@@ -10,7 +10,9 @@ pub fn of_login(error: LoginError) -> Refusal {
     match error {
         LoginError::Store(error) => of_request(error),
         LoginError::ClockSkew => Reason::ClockSkew.refuse(error, "Set both clocks by NTP."),
-        error => Reason::StoreRejectsPort.refuse(format!("the Port cannot log in: {error}"), BOOTSTRAP),
+        error => {
+            Reason::StoreRejectsPort.refuse(format!("the Port cannot log in: {error}"), BOOTSTRAP)
+        }
     }
 }
 

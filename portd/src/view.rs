@@ -43,7 +43,10 @@ impl View {
 }
 
 fn late() -> Refusal {
-    Reason::StoreUnavailable.refuse("the store has not answered the Port in time", store_fault::CHECK_STORE)
+    Reason::StoreUnavailable.refuse(
+        "the store has not answered the Port in time",
+        store_fault::CHECK_STORE,
+    )
 }
 
 pub struct RegistryView {
@@ -86,7 +89,9 @@ impl RegistryView {
             *login = None;
             self.store.send_replace(store.into());
         }
-        if self.cache_file.send_replace(cache_file.clone()) != cache_file && self.current().read_at.is_some() {
+        if self.cache_file.send_replace(cache_file.clone()) != cache_file
+            && self.current().read_at.is_some()
+        {
             self.save_cache(&self.current().snapshot);
         }
         self.reread(&mut login).await;
@@ -126,10 +131,13 @@ impl RegistryView {
         let mut login = self.login.lock().await;
         let update = async {
             let (store, token) = (self.store(), self.token(&mut login).await?);
-            Registry { store: &store.client, token: &token }
-                .update_cluster(name, change)
-                .await
-                .map_err(store_fault::of_registry)
+            Registry {
+                store: &store.client,
+                token: &token,
+            }
+            .update_cluster(name, change)
+            .await
+            .map_err(store_fault::of_registry)
         };
         let updated = self.attempt(update).await?;
         if updated.is_ok() {
@@ -142,13 +150,24 @@ impl RegistryView {
         let mut login = self.login.lock().await;
         let read = async {
             let (store, token) = (self.store(), self.token(&mut login).await?);
-            Registry { store: &store.client, token: &token }.ticket_keys().await.map_err(store_fault::of_registry)
+            Registry {
+                store: &store.client,
+                token: &token,
+            }
+            .ticket_keys()
+            .await
+            .map_err(store_fault::of_registry)
         };
         self.attempt(read).await
     }
 
-    async fn attempt<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
-        let outcome = timeout(DEADLINE, work).await.unwrap_or_else(|_| Err(late()));
+    async fn attempt<T>(
+        &self,
+        work: impl Future<Output = Result<T, Refusal>>,
+    ) -> Result<T, Refusal> {
+        let outcome = timeout(DEADLINE, work)
+            .await
+            .unwrap_or_else(|_| Err(late()));
         self.last_attempt.send_replace(Instant::now());
         outcome
     }
@@ -159,7 +178,10 @@ impl RegistryView {
             Ok(snapshot) => self.publish(snapshot, started),
             Err(fault) => {
                 let line = fault.one_line();
-                if self.view.send_if_modified(|view| view.fault.replace(fault.clone()) != Some(fault)) {
+                if self
+                    .view
+                    .send_if_modified(|view| view.fault.replace(fault.clone()) != Some(fault))
+                {
                     tracing::error!("{line}");
                     self.fall_back_on_cache();
                 }
@@ -178,32 +200,57 @@ impl RegistryView {
                 Err(RenewError::Store(error)) => return Err(store_fault::of_request(error)),
             }
         }
-        let snapshot = Registry { store: &store.client, token: &self.token(login).await? }.snapshot().await;
+        let snapshot = Registry {
+            store: &store.client,
+            token: &self.token(login).await?,
+        }
+        .snapshot()
+        .await;
         snapshot.map_err(store_fault::of_registry)
     }
 
     async fn token(&self, login: &mut Option<(Token, Instant)>) -> Result<Token, Refusal> {
-        if let Some((token, _)) = login.as_ref().filter(|(_, issued)| issued.elapsed() < PORT_TOKEN_LIFETIME / 2) {
+        if let Some((token, _)) = login
+            .as_ref()
+            .filter(|(_, issued)| issued.elapsed() < PORT_TOKEN_LIFETIME / 2)
+        {
             return Ok(token.clone());
         }
-        let token = self.store().client.login_as_port(&self.key).await.map_err(store_fault::of_login)?;
+        let token = self
+            .store()
+            .client
+            .login_as_port(&self.key)
+            .await
+            .map_err(store_fault::of_login)?;
         *login = Some((token.clone(), Instant::now()));
         Ok(token)
     }
 
     fn publish(&self, snapshot: Snapshot, read_at: Instant) {
         let before = self.current();
-        let changed = before.read_at.is_none() || before.fault.is_some() || *before.snapshot != snapshot;
+        let changed =
+            before.read_at.is_none() || before.fault.is_some() || *before.snapshot != snapshot;
         if changed {
             describe(&snapshot);
             self.save_cache(&snapshot);
         }
-        self.replace(View { snapshot: Arc::new(snapshot), fault: None, read_at: Some(read_at) }, changed);
+        self.replace(
+            View {
+                snapshot: Arc::new(snapshot),
+                fault: None,
+                read_at: Some(read_at),
+            },
+            changed,
+        );
     }
 
     fn save_cache(&self, snapshot: &Snapshot) {
-        if let Err(error) = block_in_place(|| files::write_public(&self.cache_file.borrow(), &snapshot.to_json())) {
-            tracing::warn!("{error:#}. If the Port starts while the store is away, clusters will not hear why");
+        if let Err(error) =
+            block_in_place(|| files::write_public(&self.cache_file.borrow(), &snapshot.to_json()))
+        {
+            tracing::warn!(
+                "{error:#}. If the Port starts while the store is away, clusters will not hear why"
+            );
         }
     }
 
@@ -211,7 +258,13 @@ impl RegistryView {
         let view = self.current();
         let cached = || Snapshot::from_json(&files::read_text(&self.cache_file.borrow()).ok()?);
         if let Some(snapshot) = view.read_at.is_none().then(cached).flatten() {
-            self.replace(View { snapshot: Arc::new(snapshot), ..view }, true);
+            self.replace(
+                View {
+                    snapshot: Arc::new(snapshot),
+                    ..view
+                },
+                true,
+            );
         }
     }
 
@@ -221,13 +274,22 @@ impl RegistryView {
             *view = new;
             changed
         });
-        self.relays.send_if_modified(|known| std::mem::replace(known, relays.clone()) != relays);
+        self.relays
+            .send_if_modified(|known| std::mem::replace(known, relays.clone()) != relays);
     }
 }
 
 fn describe(snapshot: &Snapshot) {
-    let clusters = snapshot.clusters.values().filter(|record| record.cluster.is_some()).count();
-    tracing::info!(relays = snapshot.roster.relays.len(), clusters, "read the registry");
+    let clusters = snapshot
+        .clusters
+        .values()
+        .filter(|record| record.cluster.is_some())
+        .count();
+    tracing::info!(
+        relays = snapshot.roster.relays.len(),
+        clusters,
+        "read the registry"
+    );
     if snapshot.roster.relays.is_empty() {
         tracing::warn!(
             "no relay is listed, so no cluster can reach this Port. `source bootstrap` prints the next step"
@@ -244,7 +306,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_copy_from_before_a_suspension_serves_for_under_five_seconds() {
-        let view = View { read_at: Some(Instant::now()), ..View::default() };
+        let view = View {
+            read_at: Some(Instant::now()),
+            ..View::default()
+        };
         sleep(2 * REREAD_INTERVAL).await;
         assert!(view.check_fresh().is_ok());
         sleep(Duration::from_secs(1)).await;

@@ -38,13 +38,21 @@ pub struct TenantFile {
 
 impl TenantFile {
     pub fn with_ports(&self, ports: BTreeSet<PublicKey>) -> Result<Self> {
-        ensure!((1..=MAX_PORTS).contains(&ports.len()), "a tenant needs 1 to {MAX_PORTS} keys in `ports`");
-        Ok(Self { version: VERSION, ports, ..*self })
+        ensure!(
+            (1..=MAX_PORTS).contains(&ports.len()),
+            "a tenant needs 1 to {MAX_PORTS} keys in `ports`"
+        );
+        Ok(Self {
+            version: VERSION,
+            ports,
+            ..*self
+        })
     }
 
     pub fn read(path: &Path) -> Result<Self> {
         let file = files::read_toml::<Self>(path, VERSION)?;
-        file.with_ports(file.ports.clone()).with_context(|| path.display().to_string())
+        file.with_ports(file.ports.clone())
+            .with_context(|| path.display().to_string())
     }
 
     pub fn max_brokers(&self) -> u32 {
@@ -54,7 +62,9 @@ impl TenantFile {
     pub fn streams(&self) -> Allowance {
         Allowance {
             open: self.max_streams.map_or(MAX_STREAMS, NonZeroU32::get),
-            per_second: self.streams_per_second.map_or(STREAMS_PER_SECOND, NonZeroU32::get),
+            per_second: self
+                .streams_per_second
+                .map_or(STREAMS_PER_SECOND, NonZeroU32::get),
         }
     }
 
@@ -86,7 +96,12 @@ impl ConfigDir {
 
     pub fn read_settings(&self) -> Result<RelayFile> {
         if !files::exists(&self.settings_file())? {
-            return Ok(RelayFile { version: VERSION, listen: None, address: None, metrics_listen: None });
+            return Ok(RelayFile {
+                version: VERSION,
+                listen: None,
+                address: None,
+                metrics_listen: None,
+            });
         }
         files::read_toml(&self.settings_file(), VERSION)
     }
@@ -95,7 +110,10 @@ impl ConfigDir {
         if self.0 == Path::new(DEFAULT_DIR) && RELAY.is_installed() {
             return format!("{}systemctl restart {}", sudo(), RELAY.name);
         }
-        format!("cloudtaser-relay run{}", path_option("--config-dir", &self.0, DEFAULT_DIR))
+        format!(
+            "cloudtaser-relay run{}",
+            path_option("--config-dir", &self.0, DEFAULT_DIR)
+        )
     }
 
     pub fn tenant_file(&self, name: &Label) -> PathBuf {
@@ -105,7 +123,8 @@ impl ConfigDir {
     /// Reads every tenant, or fails with every fault.
     pub fn read_tenants(&self) -> Result<BTreeMap<Label, TenantFile>> {
         let folder = self.0.join("tenants");
-        let listing = fs::read_dir(&folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let listing = fs::read_dir(&folder)
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let paths: BTreeSet<PathBuf> = match listing {
             Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeSet::new(),
             listing => listing.with_context(|| format!("cannot read {}", folder.display()))?,
@@ -118,7 +137,9 @@ impl ConfigDir {
                 continue;
             }
             let name = file_name.strip_suffix(".toml").unwrap_or(&file_name);
-            let name = name.parse::<Label>().with_context(|| format!("{}: rename this file", path.display()));
+            let name = name
+                .parse::<Label>()
+                .with_context(|| format!("{}: rename this file", path.display()));
             match name.and_then(|name| Ok((name, TenantFile::read(&path)?))) {
                 Ok((name, tenant)) => _ = tenants.insert(name, tenant),
                 Err(error) => faults.push(format!("{error:#}")),
@@ -139,6 +160,8 @@ impl ConfigDir {
     }
 
     pub fn served_by(&self) -> Option<Pid> {
-        fcntl_getlk(File::open(&self.0).ok()?, &FlockType::WriteLock.into()).ok()??.pid
+        fcntl_getlk(File::open(&self.0).ok()?, &FlockType::WriteLock.into())
+            .ok()??
+            .pid
     }
 }

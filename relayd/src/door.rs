@@ -23,7 +23,10 @@ const MAX_STRANGERS: usize = 512;
 /// With more than these, a sender must first show that its UDP address is its own.
 const MAX_UNPROVED_STRANGERS: usize = 32;
 /// Of handshakes. Every broker of 300 clusters behind one NAT gets back within seconds of a restart.
-const EACH_SOURCE: Allowance = Allowance { open: u32::MAX, per_second: 100 };
+const EACH_SOURCE: Allowance = Allowance {
+    open: u32::MAX,
+    per_second: 100,
+};
 /// They all count as this one source.
 const UNPROVED: IpAddr = IpAddr::V4(std::net::Ipv4Addr::UNSPECIFIED);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,7 +44,11 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn open(address: SocketAddr, key: &SecretKey, switchboard: Arc<Switchboard>) -> Result<Self> {
+    pub fn open(
+        address: SocketAddr,
+        key: &SecretKey,
+        switchboard: Arc<Switchboard>,
+    ) -> Result<Self> {
         let taken = |carrier| {
             format!(
                 "cannot listen on {carrier} {address}. Choose another with --listen, for the installer or for `cloudtaser-relay configure`"
@@ -82,7 +89,10 @@ impl Door {
         // An address that may be forged must not use up its real owner's rate.
         let guest = match incoming.remote_address_validated() {
             true => self.admit(source),
-            false if self.strangers.waiting() < MAX_UNPROVED_STRANGERS && self.handshakes.admit(UNPROVED).is_ok() => {
+            false
+                if self.strangers.waiting() < MAX_UNPROVED_STRANGERS
+                    && self.handshakes.admit(UNPROVED).is_ok() =>
+            {
                 self.strangers.enter(UNPROVED)
             }
             false => return drop(incoming.retry()),
@@ -94,7 +104,9 @@ impl Door {
     }
 
     fn by_tcp(&self, socket: TcpStream, from: SocketAddr) {
-        let Some(guest) = self.admit(source_of(from)) else { return };
+        let Some(guest) = self.admit(source_of(from)) else {
+            return;
+        };
         let (tls, quic) = (self.tls.clone(), self.quic.clone());
         self.greet(guest, Carrier::Tcp, async move {
             socket.set_nodelay(true).ok()?;
@@ -103,7 +115,11 @@ impl Door {
     }
 
     fn admit(&self, source: IpAddr) -> Option<Guest<IpAddr>> {
-        let guest = self.handshakes.admit(source).ok().and_then(|_| self.strangers.enter(source));
+        let guest = self
+            .handshakes
+            .admit(source)
+            .ok()
+            .and_then(|_| self.strangers.enter(source));
         if guest.is_none() {
             self.switchboard.count_refused_stranger();
         }
@@ -129,9 +145,20 @@ impl Door {
 /// With a reset key that survives a crash, the new process answers a peer's next packet with "no such connection".
 /// The peer then redials at once, instead of after its idle timeout.
 fn endpoint(key: &SecretKey, socket: UdpSocket) -> Result<Endpoint> {
-    let derived = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.seed().expose()), b"cloudtaser stateless reset v1");
-    let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(hmac::HMAC_SHA256, derived.as_ref())));
+    let derived = hmac::sign(
+        &hmac::Key::new(hmac::HMAC_SHA256, key.seed().expose()),
+        b"cloudtaser stateless reset v1",
+    );
+    let mut config = EndpointConfig::new(Arc::new(hmac::Key::new(
+        hmac::HMAC_SHA256,
+        derived.as_ref(),
+    )));
     // The default generator marks its ids with a key of this process, and drops packets that lack the mark.
     config.cid_generator(|| Box::new(quinn_proto::RandomConnectionIdGenerator::new(8)));
-    Ok(Endpoint::new(config, Some(quic::server_config(key)?), socket, Arc::new(quinn::TokioRuntime))?)
+    Ok(Endpoint::new(
+        config,
+        Some(quic::server_config(key)?),
+        socket,
+        Arc::new(quinn::TokioRuntime),
+    )?)
 }

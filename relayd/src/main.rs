@@ -101,10 +101,14 @@ fn main() -> ExitCode {
             Command::Validate { without_key } => commands::validate(&dir, !without_key),
             Command::Tenant(TenantCommand::Add(tenant)) => commands::add(&dir, tenant),
             Command::Tenant(TenantCommand::List { json }) => commands::list(&dir, json),
-            Command::Tenant(TenantCommand::Remove { name, port_key: None }) => commands::remove(&dir, &name),
-            Command::Tenant(TenantCommand::Remove { name, port_key: Some(key) }) => {
-                commands::remove_port(&dir, &name, key)
-            }
+            Command::Tenant(TenantCommand::Remove {
+                name,
+                port_key: None,
+            }) => commands::remove(&dir, &name),
+            Command::Tenant(TenantCommand::Remove {
+                name,
+                port_key: Some(key),
+            }) => commands::remove_port(&dir, &name, key),
         }
     })
 }

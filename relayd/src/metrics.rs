@@ -15,17 +15,54 @@ impl Monitored for Switchboard {
 
     fn measure(&self, scrape: &mut Scrape) {
         let tenants = self.status();
-        let each =
-            |value: fn(&TenantStatus) -> u64| tenants.iter().map(move |it| (labels([("tenant", &it.name)]), value(it)));
-        let mut gauge =
-            |name, help, value| scrape.gauge(name, help, each(value).map(|(labels, it)| (labels, it.cast_signed())));
-        gauge("ports", "Connected Ports", |it| it.ports.iter().filter(|port| port.connected).count() as u64);
-        gauge("brokers", "Connected brokers", |it| it.clusters.iter().map(|cluster| cluster.from.len() as u64).sum());
-        gauge("open_streams", "Streams that are spliced now", |it| it.open_streams.into());
-        scrape.counter("streams", "Streams that were spliced", each(|it| it.streams));
-        scrape.counter("refused_streams", "Streams past the tenant's limits", each(|it| it.refused_streams));
-        scrape.counter("bytes_to_ports", "Bytes that were carried", each(|it| it.bytes_to_ports));
-        scrape.counter("bytes_to_clusters", "Bytes that were carried", each(|it| it.bytes_to_clusters));
-        scrape.counter("refused_strangers", "Handshakes past a limit", [(Labels::new(), self.refused_strangers())]);
+        let each = |value: fn(&TenantStatus) -> u64| {
+            tenants
+                .iter()
+                .map(move |it| (labels([("tenant", &it.name)]), value(it)))
+        };
+        let mut gauge = |name, help, value| {
+            scrape.gauge(
+                name,
+                help,
+                each(value).map(|(labels, it)| (labels, it.cast_signed())),
+            )
+        };
+        gauge("ports", "Connected Ports", |it| {
+            it.ports.iter().filter(|port| port.connected).count() as u64
+        });
+        gauge("brokers", "Connected brokers", |it| {
+            it.clusters
+                .iter()
+                .map(|cluster| cluster.from.len() as u64)
+                .sum()
+        });
+        gauge("open_streams", "Streams that are spliced now", |it| {
+            it.open_streams.into()
+        });
+        scrape.counter(
+            "streams",
+            "Streams that were spliced",
+            each(|it| it.streams),
+        );
+        scrape.counter(
+            "refused_streams",
+            "Streams past the tenant's limits",
+            each(|it| it.refused_streams),
+        );
+        scrape.counter(
+            "bytes_to_ports",
+            "Bytes that were carried",
+            each(|it| it.bytes_to_ports),
+        );
+        scrape.counter(
+            "bytes_to_clusters",
+            "Bytes that were carried",
+            each(|it| it.bytes_to_clusters),
+        );
+        scrape.counter(
+            "refused_strangers",
+            "Handshakes past a limit",
+            [(Labels::new(), self.refused_strangers())],
+        );
     }
 }

@@ -43,18 +43,31 @@ impl Ports {
         let admits = move |it: &Admissions| {
             it.clusters.contains(&broker.cluster) || it.introductions.contains(&broker.introduction)
         };
-        let open = self.connected.iter().filter(move |(_, link)| link.admits.as_ref().is_some_and(admits));
+        let open = self
+            .connected
+            .iter()
+            .filter(move |(_, link)| link.admits.as_ref().is_some_and(admits));
         open.map(|(key, link)| (key, &link.peer.connection))
     }
 
     /// A broker chooses the other of its two keys freely.
     pub fn admitted_key(&self, broker: BrokerKeys) -> PublicKey {
-        let mut admissions = self.connected.values().filter_map(|link| link.admits.as_ref());
-        if admissions.any(|it| it.clusters.contains(&broker.cluster)) { broker.cluster } else { broker.introduction }
+        let mut admissions = self
+            .connected
+            .values()
+            .filter_map(|link| link.admits.as_ref());
+        if admissions.any(|it| it.clusters.contains(&broker.cluster)) {
+            broker.cluster
+        } else {
+            broker.introduction
+        }
     }
 
     pub fn beacon_for(&self, broker: BrokerKeys) -> wire::Beacon {
-        wire::Beacon { port_keys: self.open_to(broker).map(|(key, _)| key.to_vec()).collect(), draining: self.draining }
+        wire::Beacon {
+            port_keys: self.open_to(broker).map(|(key, _)| key.to_vec()).collect(),
+            draining: self.draining,
+        }
     }
 
     /// Whether a broker that was admitted must leave. While no Port is there to say so, it may wait for one.
@@ -72,7 +85,14 @@ impl PortLink {
 
 impl From<wire::Admissions> for Admissions {
     fn from(message: wire::Admissions) -> Self {
-        let keys = |list: Vec<Vec<u8>>| list.iter().filter_map(|key| PublicKey::from_bytes(key).ok()).collect();
-        Self { clusters: keys(message.cluster_keys), introductions: keys(message.introduction_keys) }
+        let keys = |list: Vec<Vec<u8>>| {
+            list.iter()
+                .filter_map(|key| PublicKey::from_bytes(key).ok())
+                .collect()
+        };
+        Self {
+            clusters: keys(message.cluster_keys),
+            introductions: keys(message.introduction_keys),
+        }
     }
 }

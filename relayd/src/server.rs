@@ -25,7 +25,9 @@ pub async fn run(dir: &ConfigDir, listen: Option<SocketAddr>) -> Result<()> {
     // In this order, a `tenant add` at any moment is either read below or followed by a signal that is caught.
     let mut reload = signal(SignalKind::hangup())?;
     let mut stop = pin!(daemon::stop_requested()?);
-    let _served = dir.mark_served().with_context(|| format!("cannot lock {}", dir.0.display()))?;
+    let _served = dir
+        .mark_served()
+        .with_context(|| format!("cannot lock {}", dir.0.display()))?;
     let switchboard = Arc::new(Switchboard::default());
     let tenants = switchboard.configure(dir.read_tenants()?);
 

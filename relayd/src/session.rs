@@ -35,7 +35,17 @@ impl Session {
         let (send, receive) = connection.accept_bi().await.ok()?;
         let mut control = tokio::io::join(receive, send);
         let hello = framed::read(&mut control, MAX_CONTROL_FRAME).await.ok()?;
-        Some((Self { key: quic::peer_key(&connection)?, peer: Peer { connection, carrier }, control }, hello))
+        Some((
+            Self {
+                key: quic::peer_key(&connection)?,
+                peer: Peer {
+                    connection,
+                    carrier,
+                },
+                control,
+            },
+            hello,
+        ))
     }
 
     pub async fn run(mut self, switchboard: &Switchboard, hello: Hello) {
@@ -52,7 +62,14 @@ impl Session {
             Ok(twin) => twin,
             Err(close) => return close,
         };
-        let (name, port, Peer { connection, carrier }) = (&tenant.name, self.key.fingerprint(), self.peer.clone());
+        let (
+            name,
+            port,
+            Peer {
+                connection,
+                carrier,
+            },
+        ) = (&tenant.name, self.key.fingerprint(), self.peer.clone());
         tracing::info!(tenant = %name, %port, from = %connection.remote_address(), carrier = carrier.name(), "a Port connected");
         let Err(_) = self.follow_admissions(tenant, &twin).await;
         tenant.disconnect_port(&connection);
@@ -60,12 +77,17 @@ impl Session {
         Close::ProtocolError
     }
 
-    async fn follow_admissions(&mut self, tenant: &Tenant, twin: &Notify) -> Result<Infallible, FrameError> {
+    async fn follow_admissions(
+        &mut self,
+        tenant: &Tenant,
+        twin: &Notify,
+    ) -> Result<Infallible, FrameError> {
         self.welcome().await?;
         let (mut from_port, mut to_port) = tokio::io::split(&mut self.control);
         let listen = async {
             loop {
-                let admissions: Admissions = framed::read(&mut from_port, MAX_CONTROL_FRAME).await?;
+                let admissions: Admissions =
+                    framed::read(&mut from_port, MAX_CONTROL_FRAME).await?;
                 tenant.set_admissions(self.key, &self.peer.connection, admissions.into());
             }
         };
@@ -83,18 +105,35 @@ impl Session {
 
     async fn serve_broker(&mut self, tenant: &Arc<Tenant>, hello: BrokerHello) -> Close {
         // A binding is public. It only counts together with the cluster key that it names.
-        let Some(binding) = Binding::open(hello.binding).ok().filter(|binding| binding.identity.key == self.key) else {
+        let Some(binding) = Binding::open(hello.binding)
+            .ok()
+            .filter(|binding| binding.identity.key == self.key)
+        else {
             return Close::NotAdmitted;
         };
-        let broker = BrokerKeys { cluster: self.key, introduction: binding.introduction_key };
+        let broker = BrokerKeys {
+            cluster: self.key,
+            introduction: binding.introduction_key,
+        };
         drop(binding);
         if tenant.ports.borrow().open_to(broker).next().is_none() {
             return Close::NotAdmitted;
         }
         let admitted_key = tenant.ports.borrow().admitted_key(broker);
-        let Ok(_share) = tenant.each_clusters_brokers.admit(admitted_key) else { return Close::Busy };
-        let Some(_place) = tenant.connect_broker(self.key, &self.peer) else { return Close::Busy };
-        let (name, cluster, Peer { connection, carrier }) = (&tenant.name, self.key.fingerprint(), self.peer.clone());
+        let Ok(_share) = tenant.each_clusters_brokers.admit(admitted_key) else {
+            return Close::Busy;
+        };
+        let Some(_place) = tenant.connect_broker(self.key, &self.peer) else {
+            return Close::Busy;
+        };
+        let (
+            name,
+            cluster,
+            Peer {
+                connection,
+                carrier,
+            },
+        ) = (&tenant.name, self.key.fingerprint(), self.peer.clone());
         tracing::info!(tenant = %name, %cluster, from = %connection.remote_address(), carrier = carrier.name(), "a broker connected");
 
         let mut incoming = Incoming::new(&connection, quic::MAX_STREAMS.into_inner() as u32);
@@ -112,7 +151,11 @@ impl Session {
     }
 
     /// A slow reader skips to the newest beacon, so nothing queues.
-    async fn send_beacons(&mut self, tenant: &Tenant, broker: BrokerKeys) -> Result<Close, FrameError> {
+    async fn send_beacons(
+        &mut self,
+        tenant: &Tenant,
+        broker: BrokerKeys,
+    ) -> Result<Close, FrameError> {
         self.welcome().await?;
         let mut changes = tenant.ports.subscribe();
         let mut watcher = changes.clone();
@@ -135,7 +178,9 @@ impl Session {
     }
 
     async fn welcome(&mut self) -> Result<(), FrameError> {
-        self.peer.connection.set_receive_window(quic::RECEIVE_WINDOW);
+        self.peer
+            .connection
+            .set_receive_window(quic::RECEIVE_WINDOW);
         framed::write(&mut self.control, &Welcome {}).await
     }
 }

@@ -18,24 +18,47 @@ const ROUTE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ROUTE_FRAME: usize = 1024;
 const BROKEN: VarInt = VarInt::from_u32(0);
 
-pub fn start(tenant: &Arc<Tenant>, broker: BrokerKeys, (to_broker, from_broker, open): (SendStream, RecvStream, Open)) {
-    let share = tenant.each_clusters_streams.admit(tenant.ports.borrow().admitted_key(broker));
+pub fn start(
+    tenant: &Arc<Tenant>,
+    broker: BrokerKeys,
+    (to_broker, from_broker, open): (SendStream, RecvStream, Open),
+) {
+    let share = tenant
+        .each_clusters_streams
+        .admit(tenant.ports.borrow().admitted_key(broker));
     let Ok(place) = share.and_then(|share| Ok((share, tenant.streams.admit(())?))) else {
-        tenant.traffic.refused_streams.fetch_add(1, Ordering::Relaxed);
+        tenant
+            .traffic
+            .refused_streams
+            .fetch_add(1, Ordering::Relaxed);
         return quic::turn_away(to_broker, from_broker);
     };
     let tenant = tenant.clone();
     tokio::spawn(async move {
-        tenant.recent.track(pin!(route(&tenant, broker, to_broker, from_broker))).await;
+        tenant
+            .recent
+            .track(pin!(route(&tenant, broker, to_broker, from_broker)))
+            .await;
         drop((place, open));
     });
 }
 
-async fn route(tenant: &Tenant, broker: BrokerKeys, mut to_broker: SendStream, mut from_broker: RecvStream) {
+async fn route(
+    tenant: &Tenant,
+    broker: BrokerKeys,
+    mut to_broker: SendStream,
+    mut from_broker: RecvStream,
+) {
     let open = async {
         let route: Route = framed::read(&mut from_broker, MAX_ROUTE_FRAME).await.ok()?;
         let wanted = PublicKey::from_bytes(&route.port_key).ok()?;
-        let port = tenant.ports.borrow().open_to(broker).find(|(key, _)| **key == wanted)?.1.clone();
+        let port = tenant
+            .ports
+            .borrow()
+            .open_to(broker)
+            .find(|(key, _)| **key == wanted)?
+            .1
+            .clone();
         port.open_bi().await.ok()
     };
     // In a box, so that a stream that stays for months does not keep the room for it.
@@ -70,7 +93,11 @@ async fn carry(mut from: RecvStream, mut to: SendStream, carried: &AtomicU64) {
             // Dropping `to` finishes it.
             Ok(None) => return,
             Err(error) => {
-                _ = to.reset(if let ReadError::Reset(code) = error { code } else { BROKEN });
+                _ = to.reset(if let ReadError::Reset(code) = error {
+                    code
+                } else {
+                    BROKEN
+                });
                 return;
             }
         }

@@ -60,30 +60,66 @@ pub struct ClusterStatus {
 }
 
 /// A tenant's Port being away is that tenant's fault, and not the relay's.
-pub fn report(key: PublicKey, listen: SocketAddr, switchboard: &Switchboard, fault: Option<String>) -> Report {
+pub fn report(
+    key: PublicKey,
+    listen: SocketAddr,
+    switchboard: &Switchboard,
+    fault: Option<String>,
+) -> Report {
     let (tenants, refused_strangers) = (switchboard.status(), switchboard.refused_strangers());
     let ports = || tenants.iter().flat_map(|tenant| &tenant.ports);
     let connected = ports().filter(|port| port.connected).count();
-    let clusters = counted(tenants.iter().map(|tenant| tenant.clusters.len()).sum(), "cluster");
+    let clusters = counted(
+        tenants.iter().map(|tenant| tenant.clusters.len()).sum(),
+        "cluster",
+    );
     let summary = match tenants.len() {
-        0 => format!("{listen}; no tenant yet. `cloudtaser-cli source bootstrap` prints the command that adds one"),
+        0 => format!(
+            "{listen}; no tenant yet. `cloudtaser-cli source bootstrap` prints the command that adds one"
+        ),
         count => {
-            format!("{listen}; {}; {connected}/{} Ports; {clusters}", counted(count, "tenant"), ports().count())
+            format!(
+                "{listen}; {}; {connected}/{} Ports; {clusters}",
+                counted(count, "tenant"),
+                ports().count()
+            )
         }
     };
-    Report::new(&summary, connected > 0, Vec::from_iter(fault), RelayStatus { key, listen, tenants, refused_strangers })
+    Report::new(
+        &summary,
+        connected > 0,
+        Vec::from_iter(fault),
+        RelayStatus {
+            key,
+            listen,
+            tenants,
+            refused_strangers,
+        },
+    )
 }
 
 pub fn show(dir: &ConfigDir, json: bool) -> Result<()> {
     let report = match running(dir) {
         Ok(report) => report,
         Err(fault) if json => {
-            return say_json(&json!({ "ok": false, "faults": [format!("{fault:#}")] })).and(Err(fault));
+            return say_json(&json!({ "ok": false, "faults": [format!("{fault:#}")] }))
+                .and(Err(fault));
         }
         Err(fault) => return Err(fault),
     };
-    let Report { details: RelayStatus { key, listen, tenants, refused_strangers }, faults, line, version, .. } =
-        &report;
+    let Report {
+        details:
+            RelayStatus {
+                key,
+                listen,
+                tenants,
+                refused_strangers,
+            },
+        faults,
+        line,
+        version,
+        ..
+    } = &report;
     if json {
         say_json(&json!({
             "ok": faults.is_empty(), "faults": faults, "line": line, "version": version,
@@ -101,10 +137,16 @@ fn running(dir: &ConfigDir) -> Result<Report> {
     match (Report::read(&RELAY.status_file(&dir.0))?, dir.served_by()) {
         (Some(report), Some(_)) if report.is_fresh() => Ok(report),
         (Some(report), Some(_)) => {
-            bail!("the relay is frozen: it last reported {}. Restart it", ago(report.time, Timestamp::now()))
+            bail!(
+                "the relay is frozen: it last reported {}. Restart it",
+                ago(report.time, Timestamp::now())
+            )
         }
         (None, Some(_)) => bail!("the relay runs, but has not reported. Its log says why"),
-        (_, None) => bail!("no relay is running here. Start it with: {}", dir.start_command()),
+        (_, None) => bail!(
+            "no relay is running here. Start it with: {}",
+            dir.start_command()
+        ),
     }
 }
 
@@ -118,7 +160,10 @@ fn show_tables(tenants: &[TenantStatus]) {
             [it.streams, it.bytes_to_ports, it.bytes_to_clusters].map(|n| n.to_string());
         [it.name.to_string(), streams, to_ports, to_clusters]
     });
-    say_table(["TENANT", "STREAMS", "BYTES TO PORTS", "BYTES TO CLUSTERS"], traffic);
+    say_table(
+        ["TENANT", "STREAMS", "BYTES TO PORTS", "BYTES TO CLUSTERS"],
+        traffic,
+    );
     say!();
     let origin = |(from, carrier): (&IpAddr, &String)| format!("{from} by {carrier}");
     let peers = tenants.iter().flat_map(|tenant| {
@@ -126,7 +171,12 @@ fn show_tables(tenants: &[TenantStatus]) {
             (
                 "Port",
                 port.key.fingerprint(),
-                port.from.iter().zip(&port.carrier).map(origin).next().unwrap_or("not connected".into()),
+                port.from
+                    .iter()
+                    .zip(&port.carrier)
+                    .map(origin)
+                    .next()
+                    .unwrap_or("not connected".into()),
             )
         });
         let clusters = tenant.clusters.iter().map(|cluster| {
@@ -136,7 +186,9 @@ fn show_tables(tenants: &[TenantStatus]) {
                 Vec::from_iter(cluster.from.iter().zip(&cluster.carriers).map(origin)).join(", "),
             )
         });
-        ports.chain(clusters).map(|(peer, key, from)| [tenant.name.to_string(), peer.into(), key, from])
+        ports
+            .chain(clusters)
+            .map(|(peer, key, from)| [tenant.name.to_string(), peer.into(), key, from])
     });
     say_table(["TENANT", "PEER", "FINGERPRINT", "FROM"], peers);
 }

@@ -17,7 +17,10 @@ use crate::config::TenantFile;
 use crate::ports::{Admissions, PortLink, Ports};
 use crate::status::{ClusterStatus, PortStatus, TenantStatus};
 
-const EACH_CLUSTERS_BROKERS: Allowance = Allowance { open: 64, per_second: 20 };
+const EACH_CLUSTERS_BROKERS: Allowance = Allowance {
+    open: 64,
+    per_second: 20,
+};
 /// For brokers to hear of a stop and choose another relay.
 const NOTICE: Duration = Duration::from_millis(300);
 
@@ -77,7 +80,10 @@ impl Switchboard {
         for (name, file) in files {
             let (ports, brokers, max_brokers, recent, traffic) = Default::default();
             let Allowance { open, per_second } = file.streams();
-            let half = Allowance { open: open.div_ceil(2), per_second: per_second.div_ceil(2) };
+            let half = Allowance {
+                open: open.div_ceil(2),
+                per_second: per_second.div_ceil(2),
+            };
             let (streams, each_clusters_streams) = (Quota::new(file.streams()), Quota::new(half));
             let each_clusters_brokers = Quota::new(EACH_CLUSTERS_BROKERS);
             let new = Tenant {
@@ -92,7 +98,9 @@ impl Switchboard {
                 traffic,
             };
             let tenant = tenants.entry(name).or_insert(Arc::new(new));
-            tenant.max_brokers.store(file.max_brokers(), Ordering::Relaxed);
+            tenant
+                .max_brokers
+                .store(file.max_brokers(), Ordering::Relaxed);
             tenant.streams.set(file.streams());
             tenant.each_clusters_streams.set(half);
             tenant.allow(file.ports);
@@ -104,11 +112,17 @@ impl Switchboard {
     pub async fn drain(&self) {
         self.is_draining.store(true, Ordering::Relaxed);
         let tenants = Vec::from_iter(self.tenants.lock().values().cloned());
-        tenants.iter().for_each(|tenant| tenant.ports.send_modify(|ports| ports.draining = true));
+        tenants
+            .iter()
+            .for_each(|tenant| tenant.ports.send_modify(|ports| ports.draining = true));
         tokio::time::sleep(NOTICE).await;
-        tokio::task::JoinSet::from_iter(tenants.into_iter().map(|tenant| async move { tenant.recent.drain().await }))
-            .join_all()
-            .await;
+        tokio::task::JoinSet::from_iter(
+            tenants
+                .into_iter()
+                .map(|tenant| async move { tenant.recent.drain().await }),
+        )
+        .join_all()
+        .await;
     }
 
     pub fn is_draining(&self) -> bool {
@@ -124,7 +138,11 @@ impl Switchboard {
     }
 
     pub fn status(&self) -> Vec<TenantStatus> {
-        self.tenants.lock().values().map(|tenant| tenant.status()).collect()
+        self.tenants
+            .lock()
+            .values()
+            .map(|tenant| tenant.status())
+            .collect()
     }
 }
 
@@ -145,12 +163,25 @@ impl Tenant {
         }
         let cluster = |(key, origins): (PublicKey, Vec<_>)| {
             let (from, carriers) = origins.into_iter().unzip();
-            ClusterStatus { fingerprint: key.fingerprint(), from, carriers }
+            ClusterStatus {
+                fingerprint: key.fingerprint(),
+                from,
+                carriers,
+            }
         };
         let ports = self.ports.borrow();
         let port = |key: &PublicKey| {
-            let (from, carrier) = ports.connected.get(key).map(|link| link.peer.origin()).unzip();
-            PortStatus { key: *key, connected: from.is_some(), from, carrier }
+            let (from, carrier) = ports
+                .connected
+                .get(key)
+                .map(|link| link.peer.origin())
+                .unzip();
+            PortStatus {
+                key: *key,
+                connected: from.is_some(),
+                from,
+                carrier,
+            }
         };
         TenantStatus {
             name: self.name.clone(),
@@ -166,7 +197,10 @@ impl Tenant {
 
     fn allow(&self, allowed: BTreeSet<PublicKey>) {
         self.ports.send_modify(|ports| {
-            for (_, link) in ports.connected.extract_if(.., |key, _| !allowed.contains(key)) {
+            for (_, link) in ports
+                .connected
+                .extract_if(.., |key, _| !allowed.contains(key))
+            {
                 link.peer.connection.close(Close::NotAdmitted.code(), b"");
             }
             ports.allowed = allowed;
@@ -175,16 +209,28 @@ impl Tenant {
 
     /// The newest link wins, so a restarted Port takes over at once. The one that lost then `yields`, so two copies
     /// with one key do not take turns.
-    pub fn connect_port(&self, key: PublicKey, peer: &Peer, yields: bool) -> Result<Arc<Notify>, Close> {
+    pub fn connect_port(
+        &self,
+        key: PublicKey,
+        peer: &Peer,
+        yields: bool,
+    ) -> Result<Arc<Notify>, Close> {
         let mut outcome = Err(Close::NotAdmitted);
         self.ports.send_if_modified(|ports| {
             if let Some(holder) = ports.connected.get(&key).filter(|_| yields) {
                 holder.twin.notify_one();
                 outcome = Err(Close::Replaced);
             } else if ports.allowed.contains(&key) {
-                let link = PortLink { peer: peer.clone(), twin: Arc::default(), admits: None };
+                let link = PortLink {
+                    peer: peer.clone(),
+                    twin: Arc::default(),
+                    admits: None,
+                };
                 outcome = Ok(link.twin.clone());
-                _ = ports.connected.insert(key, link).map(|old| old.peer.connection.close(Close::Replaced.code(), b""));
+                _ = ports
+                    .connected
+                    .insert(key, link)
+                    .map(|old| old.peer.connection.close(Close::Replaced.code(), b""));
             }
             outcome.is_ok()
         });
@@ -193,19 +239,26 @@ impl Tenant {
 
     pub fn set_admissions(&self, key: PublicKey, connection: &Connection, admissions: Admissions) {
         self.ports.send_if_modified(|ports| {
-            let link = ports.connected.get_mut(&key).filter(|link| link.is(connection));
+            let link = ports
+                .connected
+                .get_mut(&key)
+                .filter(|link| link.is(connection));
             link.map(|link| link.admits = Some(admissions)).is_some()
         });
     }
 
     pub fn disconnect_port(&self, connection: &Connection) {
-        self.ports.send_modify(|ports| ports.connected.retain(|_, link| !link.is(connection)));
+        self.ports
+            .send_modify(|ports| ports.connected.retain(|_, link| !link.is(connection)));
     }
 }
 
 impl Peer {
     fn origin(&self) -> (std::net::IpAddr, String) {
-        (self.connection.remote_address().ip().to_canonical(), self.carrier.name().into())
+        (
+            self.connection.remote_address().ip().to_canonical(),
+            self.carrier.name().into(),
+        )
     }
 }
 

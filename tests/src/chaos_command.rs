@@ -20,19 +20,42 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { seed, minutes }: Arguments) -> Result<u8> {
-    let (seed, mut folder) = (seed.unwrap_or_else(|| fastrand::u32(..).into()), tempfile::tempdir()?);
+    let (seed, mut folder) = (
+        seed.unwrap_or_else(|| fastrand::u32(..).into()),
+        tempfile::tempdir()?,
+    );
     note!("Seed {seed}.");
     folder.disable_cleanup(true);
     let logs = format!("Each part's log is in {}", folder.path().display());
     let kubernetes = Arc::new(Kubernetes::start(&folder.path().join("api"))?);
-    let outcome = chaos::run(folder.path(), &kubernetes, seed, Duration::from_mins(minutes.into()));
-    let Outcome { faults, starts, slowest_start, recovery, mut breaches } = outcome.context(logs.clone())?;
+    let outcome = chaos::run(
+        folder.path(),
+        &kubernetes,
+        seed,
+        Duration::from_mins(minutes.into()),
+    );
+    let Outcome {
+        faults,
+        starts,
+        slowest_start,
+        recovery,
+        mut breaches,
+    } = outcome.context(logs.clone())?;
     say!(
         "{faults} faults and {starts} starts, the slowest in {slowest_start:.1?}. After all was down, service took {recovery:.1?}."
     );
-    breaches.extend((recovery > LONGEST_RECOVERY).then(|| format!("that is over {LONGEST_RECOVERY:?}")));
+    breaches.extend(
+        (recovery > LONGEST_RECOVERY).then(|| format!("that is over {LONGEST_RECOVERY:?}")),
+    );
     breaches.iter().for_each(|breach| say!("Breach: {breach}"));
-    say!("{}.", if breaches.is_empty() { "No breach" } else { &logs });
+    say!(
+        "{}.",
+        if breaches.is_empty() {
+            "No breach"
+        } else {
+            &logs
+        }
+    );
     folder.disable_cleanup(!breaches.is_empty());
     Ok((!breaches.is_empty()).into())
 }

@@ -42,8 +42,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let (secret, fields) = read_secret(arguments.secrets.as_deref())?;
     // Caught from here on, so that the daemons and the folder are always cleaned up.
     let mut signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    let folder =
-        tempfile::Builder::new().prefix("cloudtaser-demo-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+    let folder = tempfile::Builder::new()
+        .prefix("cloudtaser-demo-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()?;
     set_child_subreaper(Some(getpid()))?;
     start_narrating();
     let started = start(folder.path(), &secret);
@@ -52,29 +54,53 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     }
     let (system, settings) = started?;
 
-    let command = if arguments.command.is_empty() { print_fields(&fields) } else { arguments.command };
-    narrate("4. The wrapper fetches the secret through broker, relay and Port, and starts the command.");
-    let mut wrapper =
-        tethered(static_wrapper()?)?.arg("--").args(command).envs(settings).env_remove(TOOLS_VARIABLE).spawn()?;
-    let on_terminal =
-        File::open("/dev/tty").is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
+    let command = if arguments.command.is_empty() {
+        print_fields(&fields)
+    } else {
+        arguments.command
+    };
+    narrate(
+        "4. The wrapper fetches the secret through broker, relay and Port, and starts the command.",
+    );
+    let mut wrapper = tethered(static_wrapper()?)?
+        .arg("--")
+        .args(command)
+        .envs(settings)
+        .env_remove(TOOLS_VARIABLE)
+        .spawn()?;
+    let on_terminal = File::open("/dev/tty")
+        .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
     let status = loop {
         if let Some(status) = wrapper.try_wait()? {
             break status;
         }
         // A terminal sends its own Ctrl-C to the wrapper too.
-        let ours = |signal: &i32| *signal != SIGCHLD && !(on_terminal && [SIGINT, SIGQUIT].contains(signal));
-        for signal in signals.wait().filter(ours).filter_map(Signal::from_named_raw) {
+        let ours = |signal: &i32| {
+            *signal != SIGCHLD && !(on_terminal && [SIGINT, SIGQUIT].contains(signal))
+        };
+        for signal in signals
+            .wait()
+            .filter(ours)
+            .filter_map(Signal::from_named_raw)
+        {
             kill_process(Pid::from_child(&wrapper), signal)?;
         }
     };
 
-    if let Some(record) = system.eu.audit()?.iter().rfind(|record| record["event"] == "delivery") {
+    if let Some(record) = system
+        .eu
+        .audit()?
+        .iter()
+        .rfind(|record| record["event"] == "delivery")
+    {
         narrate(&format!("5. The Port's audit record:\n  {record}"));
     }
     drop(system);
     end_orphans()?;
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8)
+    Ok(status
+        .code()
+        .or(status.signal().map(|signal| 128 + signal))
+        .unwrap_or_default() as u8)
 }
 
 /// Ends what the command left behind, as the end of a container would. Each death may bring further orphans.
@@ -97,24 +123,37 @@ fn start(folder: &Path, secret: &str) -> Result<(System, Vec<(String, String)>)>
         let kubernetes = Kubernetes::start(&folder.join("kubernetes"));
         (store.join(), kubernetes)
     });
-    let (store, kubernetes) = (store.map_err(|_| anyhow!("the store's start failed"))??, Arc::new(kubernetes?));
+    let (store, kubernetes) = (
+        store.map_err(|_| anyhow!("the store's start failed"))??,
+        Arc::new(kubernetes?),
+    );
 
     narrate("2. Linking the cluster to the store, which it never reaches itself.");
-    let plan = Plan { folder, cluster: "demo", operator_namespace: DEFAULT_NAMESPACE, store_variables: &[] };
+    let plan = Plan {
+        folder,
+        cluster: "demo",
+        operator_namespace: DEFAULT_NAMESPACE,
+        store_variables: &[],
+    };
     let system = System::set_up(store, &kubernetes, &plan)?;
 
-    narrate(&format!("3. Storing the secret at {PATH}, and making a pod of {WORKLOAD} that may read it."));
+    narrate(&format!(
+        "3. Storing the secret at {PATH}, and making a pod of {WORKLOAD} that may read it."
+    ));
     system.store.put(PATH, secret)?;
     system.eu.grant(&format!("demo {WORKLOAD} {PATH}"))?;
     let pod = kubernetes.pod(WORKLOAD)?;
-    let settings = system.operator.wrapper_settings(&pod, &kubernetes.pod_token(&pod, POD_TOKEN_AUDIENCE)?, PATH)?;
+    let settings = system.operator.wrapper_settings(
+        &pod,
+        &kubernetes.pod_token(&pod, POD_TOKEN_AUDIENCE)?,
+        PATH,
+    )?;
     Ok((system, settings))
 }
 
 /// Returns the object's text, and its fields' names.
 fn read_secret(file: Option<&Path>) -> Result<(String, Vec<String>)> {
-    let made_up =
-        || json!({ "DB_USER": "shop", "DB_PASSWORD": format!("{:016x}", u64::from_be_bytes(random_bytes())) });
+    let made_up = || json!({ "DB_USER": "shop", "DB_PASSWORD": format!("{:016x}", u64::from_be_bytes(random_bytes())) });
     let secret = match file {
         Some(file) => text::trim(&files::read_text(file)?).to_owned(),
         None => made_up().to_string(),
@@ -122,15 +161,24 @@ fn read_secret(file: Option<&Path>) -> Result<(String, Vec<String>)> {
     let name = file.unwrap_or(Path::new("")).display();
     let example = r#"such as {"DB_PASSWORD": "value"}"#;
     // A syntax error gives only its place. One about a type would quote the value.
-    let value: &RawValue = serde_json::from_str(&secret).with_context(|| format!("{name} is not JSON, {example}"))?;
-    let fields = serde_json::from_str::<BTreeMap<String, &RawValue>>(value.get()).unwrap_or_default();
+    let value: &RawValue =
+        serde_json::from_str(&secret).with_context(|| format!("{name} is not JSON, {example}"))?;
+    let fields =
+        serde_json::from_str::<BTreeMap<String, &RawValue>>(value.get()).unwrap_or_default();
     let fields: Vec<_> = fields.into_keys().collect();
-    ensure!(!fields.is_empty(), "{name} must hold one JSON object with at least one field, {example}");
+    ensure!(
+        !fields.is_empty(),
+        "{name} must hold one JSON object with at least one field, {example}"
+    );
     Ok((secret, fields))
 }
 
 fn print_fields(fields: &[String]) -> Vec<OsString> {
     // Not a shell, which drops variables whose names it could not use itself.
     let script = "import os, sys\nfor name in sys.argv[1:]: print(name, os.environ[name], sep='=')";
-    ["python3", "-c", script].into_iter().chain(fields.iter().map(String::as_str)).map(Into::into).collect()
+    ["python3", "-c", script]
+        .into_iter()
+        .chain(fields.iter().map(String::as_str))
+        .map(Into::into)
+        .collect()
 }

@@ -26,9 +26,16 @@ impl RelayHost {
     pub fn start_at(folder: &Path, address: SocketAddr) -> Result<Self> {
         let shell = Shell::new("relay", folder)?.with("CLOUDTASER_RELAY_DIR", folder);
         let shell = shell.with("CLOUDTASER_RELAY_ADDRESS", address.to_string());
-        let daemon = shell.daemon_step("relay", &["cloudtaser-relay", "run", "--listen", &address.to_string()])?;
+        let daemon = shell.daemon_step(
+            "relay",
+            &["cloudtaser-relay", "run", "--listen", &address.to_string()],
+        )?;
         daemon.wait_for_log("the relay is listening", 1)?;
-        Ok(Self { shell, address, daemon })
+        Ok(Self {
+            shell,
+            address,
+            daemon,
+        })
     }
 
     /// Runs a `tenant` command and waits for the reload that it asks for. Returns what it printed.
@@ -61,36 +68,62 @@ impl EuHost {
             .with("BAO_ADDR", store.url())
             .with("BAO_CACERT", store.ca_file())
             .with("BAO_TOKEN", &store.root_token);
-        let admin = variables.iter().fold(admin, |admin, (name, value)| admin.with(name, value));
-        let printed = admin.step("cloudtaser-cli source bootstrap --audit-file audit.jsonl", "")?;
-        Ok(Self { shell, admin, tenant_add: printed_command(&printed, "cloudtaser-relay tenant add")?.into() })
+        let admin = variables
+            .iter()
+            .fold(admin, |admin, (name, value)| admin.with(name, value));
+        let printed = admin.step(
+            "cloudtaser-cli source bootstrap --audit-file audit.jsonl",
+            "",
+        )?;
+        Ok(Self {
+            shell,
+            admin,
+            tenant_add: printed_command(&printed, "cloudtaser-relay tenant add")?.into(),
+        })
     }
 
     /// Pastes each printed command into the other host's shell.
     pub fn add_relay(&self, relay: &RelayHost) -> Result<()> {
         let printed = relay.change_tenants(&self.tenant_add)?;
-        self.shell.step(printed_command(&printed, "cloudtaser-cli source relay add")?, "").map(drop)
+        self.shell
+            .step(
+                printed_command(&printed, "cloudtaser-cli source relay add")?,
+                "",
+            )
+            .map(drop)
     }
 
     /// A Port on a host that never sees an admin token. `relays` are all that the roster lists.
     pub fn add_port(&self, folder: &Path, relays: &[&RelayHost]) -> Result<Self> {
         let shell = Self::shell_for(folder)?;
         let key = cloudtaser_host::keys::ensure(&folder.join("port.key"))?.public();
-        let printed = self.admin.step(&format!("cloudtaser-cli source ports add {key}"), "")?;
+        let printed = self
+            .admin
+            .step(&format!("cloudtaser-cli source ports add {key}"), "")?;
         let tenant_add = printed_command(&printed, "cloudtaser-relay tenant add")?;
-        relays.iter().try_for_each(|relay| relay.change_tenants(tenant_add).map(drop))?;
+        relays
+            .iter()
+            .try_for_each(|relay| relay.change_tenants(tenant_add).map(drop))?;
         shell.with("FIRST", &self.shell.folder).run(r#"cp "$FIRST/store-ca.pem" . && grep -v ^audit_file "$FIRST/port.toml" | sed '1i audit_file = "audit.jsonl"' > port.toml"#)?;
-        let admin = self.admin.with("CLOUDTASER_PORT_CONFIG", folder.join("port.toml"));
-        Ok(Self { shell, admin, tenant_add: tenant_add.into() })
+        let admin = self
+            .admin
+            .with("CLOUDTASER_PORT_CONFIG", folder.join("port.toml"));
+        Ok(Self {
+            shell,
+            admin,
+            tenant_add: tenant_add.into(),
+        })
     }
 
     /// Returns the token.
     pub fn introduce(&self, arguments: &str) -> Result<String> {
-        self.shell.step(&format!("cloudtaser-cli source introduce {arguments}"), "")
+        self.shell
+            .step(&format!("cloudtaser-cli source introduce {arguments}"), "")
     }
 
     pub fn grant(&self, arguments: &str) -> Result<String> {
-        self.admin.step(&format!("cloudtaser-cli source grant {arguments}"), "")
+        self.admin
+            .step(&format!("cloudtaser-cli source grant {arguments}"), "")
     }
 
     pub fn start_port(&self) -> Result<Daemon> {

@@ -29,9 +29,14 @@ impl Guest {
     pub fn start(folder: &Path, boot_options: &str) -> Result<Self> {
         let (qemu, image) = (image_root("qemu")?, image_root("guest")?);
         let (qemu, image) = (qemu.display(), image.display());
-        let outside =
-            Shell::new("guest", folder)?.with("QEMU_MODULE_DIR", format!("{qemu}/usr/lib/x86_64-linux-gnu/qemu"));
-        ensure!(!outside.run("ip route show default")?.contains("via"), "this network namespace has a route out");
+        let outside = Shell::new("guest", folder)?.with(
+            "QEMU_MODULE_DIR",
+            format!("{qemu}/usr/lib/x86_64-linux-gnu/qemu"),
+        );
+        ensure!(
+            !outside.run("ip route show default")?.contains("via"),
+            "this network namespace has a route out"
+        );
         outside.run(&format!(
             "ip tuntap add tap0 mode tap && ip address add {HOST_ADDRESS}/24 dev tap0 && ip link set tap0 up"
         ))?;
@@ -65,25 +70,38 @@ impl Guest {
             -device=virtio-net-pci,netdev=cable,romfile=
             -append=console=ttyS0 quiet net.ifnames=0 {boot_options}"
         );
-        let words: Vec<_> = command.lines().flat_map(|line| line.trim().splitn(2, '=')).collect();
+        let words: Vec<_> = command
+            .lines()
+            .flat_map(|line| line.trim().splitn(2, '='))
+            .collect();
         let qemu = outside.with("TMPDIR", folder).daemon("console", &words)?;
-        Ok(Self { qemu: Some(qemu), ..Self::started_in(folder, &outside) })
+        Ok(Self {
+            qemu: Some(qemu),
+            ..Self::started_in(folder, &outside)
+        })
     }
 
     /// `outside` must be on the guest's network.
     pub fn started_in(folder: &Path, outside: &Shell) -> Self {
-        Self { outside: outside.with("SETTINGS", folder.join("ssh")), qemu: None }
+        Self {
+            outside: outside.with("SETTINGS", folder.join("ssh")),
+            qemu: None,
+        }
     }
 
     /// Copies a program in.
     pub fn install(&self, program: &Path, to: &str) -> Result<()> {
-        let shell = self.outside.with("FROM", program).with("LINE", format!("cat > {to} && chmod 755 {to}"));
+        let shell = self
+            .outside
+            .with("FROM", program)
+            .with("LINE", format!("cat > {to} && chmod 755 {to}"));
         shell.run(&format!(r#"{SSH} < "$FROM""#)).map(drop)
     }
 
     fn wait_until(&self, what: &str, attempt: impl FnMut() -> Result<()>) -> Result<()> {
         let console = || self.qemu.as_ref().map(Daemon::log).unwrap_or_default();
-        eventually_within(BOOT_PATIENCE, Duration::from_secs(1), what, attempt).with_context(console)
+        eventually_within(BOOT_PATIENCE, Duration::from_secs(1), what, attempt)
+            .with_context(console)
     }
 
     pub fn wait_until_up(&self) -> Result<()> {
@@ -96,8 +114,12 @@ impl Guest {
         self.attempt("systemctl reboot", "")?;
         self.outside.attempt("ssh -F ssh -O exit guest", "")?;
         self.wait_until("the guest to come back", || {
-            let now = self.outside.run(&format!("ssh -F ssh -o ControlPath=none guest {BOOT}"))?;
-            (now != before).then_some(()).context("it has not gone down yet")
+            let now = self
+                .outside
+                .run(&format!("ssh -F ssh -o ControlPath=none guest {BOOT}"))?;
+            (now != before)
+                .then_some(())
+                .context("it has not gone down yet")
         })
     }
 
@@ -112,14 +134,23 @@ impl Guest {
 
     pub fn feed(&self, line: &str, input: &str) -> Result<String> {
         let ran = self.attempt(line, input)?;
-        ensure!(ran.status == Some(0), "`{line}` failed in the guest:\n{}{}", ran.stdout, ran.stderr);
+        ensure!(
+            ran.status == Some(0),
+            "`{line}` failed in the guest:\n{}{}",
+            ran.stdout,
+            ran.stderr
+        );
         Ok(ran.stdout)
     }
 
     /// Copies what is in a folder of this machine into one of the guest.
     pub fn copy(&self, from: &Path, to: &str) -> Result<()> {
-        let shell =
-            self.outside.with("FROM", from).with("LINE", format!("mkdir -p {to} && tar -x --no-overwrite-dir -C {to}"));
-        shell.run(&format!(r#"tar -c -C "$FROM" . | {SSH}"#)).map(drop)
+        let shell = self.outside.with("FROM", from).with(
+            "LINE",
+            format!("mkdir -p {to} && tar -x --no-overwrite-dir -C {to}"),
+        );
+        shell
+            .run(&format!(r#"tar -c -C "$FROM" . | {SSH}"#))
+            .map(drop)
     }
 }

@@ -43,9 +43,17 @@ impl Kubernetes {
     }
 
     pub fn start_with(folder: &Path, options: &str) -> Result<Self> {
-        let kubernetes = Self::start_at(folder, free_address(), &format!("--endpoint-reconciler-type none {options}"))?;
-        kubernetes.shell.step("cloudtaser-operator crds | kubectl apply -f -", "")?;
-        kubernetes.shell.run("kubectl wait --for condition=Established crd --all")?;
+        let kubernetes = Self::start_at(
+            folder,
+            free_address(),
+            &format!("--endpoint-reconciler-type none {options}"),
+        )?;
+        kubernetes
+            .shell
+            .step("cloudtaser-operator crds | kubectl apply -f -", "")?;
+        kubernetes
+            .shell
+            .run("kubectl wait --for condition=Established crd --all")?;
         Ok(kubernetes)
     }
 
@@ -53,13 +61,19 @@ impl Kubernetes {
         let shell = Shell::new("cluster", folder)?.with("KUBECONFIG", folder.join("kubeconfig"));
         let authority = Authority::new()?;
         let identity = authority.issue(&[address.ip().to_string(), "10.96.0.1".into()])?;
-        let admin_token = format!("{:032x}", u128::from_be_bytes(cloudtaser_protocol::random_bytes()));
+        let admin_token = format!(
+            "{:032x}",
+            u128::from_be_bytes(cloudtaser_protocol::random_bytes())
+        );
         let signing_key = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?;
         for (name, content) in [
             ("ca.pem", authority.pem()),
             ("tls.pem", identity.certificate),
             ("tls.key", identity.key),
-            ("tokens.csv", format!("{admin_token},admin,1,system:masters\n")),
+            (
+                "tokens.csv",
+                format!("{admin_token},admin,1,system:masters\n"),
+            ),
             ("signing.key", signing_key.serialize_pem()),
             ("published.keys", signing_key.serialize_pem()),
         ] {
@@ -85,10 +99,23 @@ impl Kubernetes {
 
         _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         let trusted = reqwest::Certificate::from_pem(authority.pem().as_bytes())?;
-        let http = Client::builder().tls_certs_only([trusted]).no_proxy().timeout(PATIENCE).build()?;
-        let kubernetes = Self { shell, server, _etcd: etcd, address, admin_token, http };
+        let http = Client::builder()
+            .tls_certs_only([trusted])
+            .no_proxy()
+            .timeout(PATIENCE)
+            .build()?;
+        let kubernetes = Self {
+            shell,
+            server,
+            _etcd: etcd,
+            address,
+            admin_token,
+            http,
+        };
         kubernetes.write_kubeconfig(&folder.join("kubeconfig"), &kubernetes.admin_token)?;
-        kubernetes.server.wait_until("the API server", || kubernetes.api("GET", "/readyz", Value::Null))?;
+        kubernetes.server.wait_until("the API server", || {
+            kubernetes.api("GET", "/readyz", Value::Null)
+        })?;
         Ok(kubernetes)
     }
 
@@ -102,7 +129,9 @@ impl Kubernetes {
         fs::write(self.signing_key_file(), signing)?;
         fs::write(self.shell.folder.join("published.keys"), published.concat())?;
         self.server.restart()?;
-        self.server.wait_until("the API server", || self.api("GET", "/readyz", Value::Null)).map(drop)
+        self.server
+            .wait_until("the API server", || self.api("GET", "/readyz", Value::Null))
+            .map(drop)
     }
 
     pub fn write_kubeconfig(&self, file: &Path, token: &str) -> Result<()> {
@@ -120,14 +149,23 @@ impl Kubernetes {
 
     /// A request as an administrator. It must succeed, except that making what exists is fine.
     pub fn api(&self, method: &str, path: &str, body: Value) -> Result<Value> {
-        let mut request = self.http.request(method.parse()?, format!("https://{}{path}", self.address));
+        let mut request = self
+            .http
+            .request(method.parse()?, format!("https://{}{path}", self.address));
         if !body.is_null() {
-            let kind = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+            let kind = if method == "PATCH" {
+                "application/merge-patch+json"
+            } else {
+                "application/json"
+            };
             request = request.header("Content-Type", kind).body(body.to_string());
         }
         let response = request.bearer_auth(&self.admin_token).send()?;
         let (status, text) = (response.status(), response.text()?);
-        ensure!(status.is_success() || text.contains("AlreadyExists"), "{method} {path} gave {status}: {text}");
+        ensure!(
+            status.is_success() || text.contains("AlreadyExists"),
+            "{method} {path} gave {status}: {text}"
+        );
         Ok(serde_json::from_str(&text).unwrap_or_default())
     }
 
@@ -148,15 +186,32 @@ impl Kubernetes {
     }
 
     fn create_pod(&self, workload: &str, mut spec: Value) -> Result<Pod> {
-        let (namespace, account) = workload.split_once('/').context("not NAMESPACE/SERVICE_ACCOUNT")?;
+        let (namespace, account) = workload
+            .split_once('/')
+            .context("not NAMESPACE/SERVICE_ACCOUNT")?;
         let base = format!("/api/v1/namespaces/{namespace}");
-        self.api("POST", "/api/v1/namespaces", json!({ "metadata": { "name": namespace } }))?;
-        self.api("POST", &format!("{base}/serviceaccounts"), json!({ "metadata": { "name": account } }))?;
+        self.api(
+            "POST",
+            "/api/v1/namespaces",
+            json!({ "metadata": { "name": namespace } }),
+        )?;
+        self.api(
+            "POST",
+            &format!("{base}/serviceaccounts"),
+            json!({ "metadata": { "name": account } }),
+        )?;
         let name = format!("app-{:08x}", fastrand::u32(..));
         let fields = spec.as_object_mut().context("the spec is no object")?;
         fields.insert("serviceAccountName".into(), account.into());
-        fields.insert("containers".into(), json!([{ "name": CONTAINER, "image": "example/app:1" }]));
-        let pod = self.api("POST", &format!("{base}/pods"), json!({ "metadata": { "name": name }, "spec": spec }))?;
+        fields.insert(
+            "containers".into(),
+            json!([{ "name": CONTAINER, "image": "example/app:1" }]),
+        );
+        let pod = self.api(
+            "POST",
+            &format!("{base}/pods"),
+            json!({ "metadata": { "name": name }, "spec": spec }),
+        )?;
         Ok(Pod {
             namespace: namespace.into(),
             service_account: account.into(),
@@ -167,17 +222,25 @@ impl Kubernetes {
 
     pub fn set_status(&self, pod: &Pod, phase: &str, address: &str) -> Result<()> {
         let status = json!({ "status": { "phase": phase, "podIP": address, "podIPs": [{ "ip": address }] } });
-        self.api("PATCH", &format!("{}/status", pod.path()), status).map(drop)
+        self.api("PATCH", &format!("{}/status", pod.path()), status)
+            .map(drop)
     }
 
     pub fn pod_token(&self, pod: &Pod, audience: &str) -> Result<String> {
         let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid });
-        self.token(&pod.namespace, &pod.service_account, json!({ "audiences": [audience], "boundObjectRef": bound }))
+        self.token(
+            &pod.namespace,
+            &pod.service_account,
+            json!({ "audiences": [audience], "boundObjectRef": bound }),
+        )
     }
 
     pub fn token(&self, namespace: &str, account: &str, spec: Value) -> Result<String> {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
-        text_at(&self.api("POST", &path, json!({ "spec": spec }))?, "/status/token")
+        text_at(
+            &self.api("POST", &path, json!({ "spec": spec }))?,
+            "/status/token",
+        )
     }
 }
 
@@ -188,5 +251,9 @@ impl Pod {
 }
 
 pub fn text_at(value: &Value, pointer: &str) -> Result<String> {
-    value.pointer(pointer).and_then(Value::as_str).map(String::from).with_context(|| format!("nothing at {pointer}"))
+    value
+        .pointer(pointer)
+        .and_then(Value::as_str)
+        .map(String::from)
+        .with_context(|| format!("nothing at {pointer}"))
 }

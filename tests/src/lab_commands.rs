@@ -51,14 +51,29 @@ pub enum Command {
 }
 
 pub fn run(command: Command) -> Result<u8> {
-    ensure!(rustix::process::geteuid().is_root(), "the lab needs root. `scripts/demo` does not");
-    if let Command::Supervise { folder, bare, guest } = command {
-        return supervisor::run(&folder, &guest.map_or(if bare { Kind::Bare } else { Kind::Plain }, Kind::Guest))
-            .map(|()| 0);
+    ensure!(
+        rustix::process::geteuid().is_root(),
+        "the lab needs root. `scripts/demo` does not"
+    );
+    if let Command::Supervise {
+        folder,
+        bare,
+        guest,
+    } = command
+    {
+        return supervisor::run(
+            &folder,
+            &guest.map_or(if bare { Kind::Bare } else { Kind::Plain }, Kind::Guest),
+        )
+        .map(|()| 0);
     }
     let lab = Lab::of_kind(
         folder()?,
-        if matches!(command, Command::Up { guest: true }) { Kind::Guest(None) } else { Kind::Plain },
+        if matches!(command, Command::Up { guest: true }) {
+            Kind::Guest(None)
+        } else {
+            Kind::Plain
+        },
     );
     match command {
         Command::Up { guest } => {
@@ -83,6 +98,10 @@ pub fn run(command: Command) -> Result<u8> {
 
 fn folder() -> Result<PathBuf> {
     let default = || Some(env::home_dir()?.join(".local/state/cloudtaser-lab"));
-    let folder = env::var_os(FOLDER_VARIABLE).map(PathBuf::from).or_else(default);
-    Ok(std::path::absolute(folder.with_context(|| format!("set {FOLDER_VARIABLE} to a folder"))?)?)
+    let folder = env::var_os(FOLDER_VARIABLE)
+        .map(PathBuf::from)
+        .or_else(default);
+    Ok(std::path::absolute(folder.with_context(|| {
+        format!("set {FOLDER_VARIABLE} to a folder")
+    })?)?)
 }

@@ -58,7 +58,12 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) -> Result<()> {
 /// the kernel hands out.
 pub fn free_address() -> SocketAddr {
     loop {
-        let host = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+        let host = Ipv4Addr::new(
+            127,
+            fastrand::u8(1..),
+            fastrand::u8(..),
+            fastrand::u8(1..255),
+        );
         let address = SocketAddr::from((host, fastrand::u16(20000..30000)));
         if TcpListener::bind(address).is_ok() && UdpSocket::bind(address).is_ok() {
             return address;

@@ -32,36 +32,57 @@ pub fn product_folder() -> Result<PathBuf> {
 /// Cargo's `debug` folder.
 pub fn build_folder() -> Result<PathBuf> {
     let program = env::current_exe()?;
-    let folder = program.ancestors().skip(1).find(|folder| folder.join("cloudtaser-rig").is_file());
-    Ok(folder.context("the programs are not built. Run: scripts/build")?.to_owned())
+    let folder = program
+        .ancestors()
+        .skip(1)
+        .find(|folder| folder.join("cloudtaser-rig").is_file());
+    Ok(folder
+        .context("the programs are not built. Run: scripts/build")?
+        .to_owned())
 }
 
 /// The wrapper as it ships.
 pub fn static_wrapper() -> Result<PathBuf> {
-    let wrapper = build_folder()?.with_file_name("wrapper").join("cloudtaser-wrapper");
-    ensure!(wrapper.is_file(), "the static wrapper is not built. Run: scripts/build");
+    let wrapper = build_folder()?
+        .with_file_name("wrapper")
+        .join("cloudtaser-wrapper");
+    ensure!(
+        wrapper.is_file(),
+        "the static wrapper is not built. Run: scripts/build"
+    );
     Ok(wrapper)
 }
 
 /// A `PATH` with our programs, then the tools, then the host's own.
 pub fn search_path() -> Result<OsString> {
-    let tools = env::var_os(TOOLS_VARIABLE).context("the tools are not set up. Use scripts/test or scripts/demo")?;
+    let tools = env::var_os(TOOLS_VARIABLE)
+        .context("the tools are not set up. Use scripts/test or scripts/demo")?;
     let host = env::var_os("PATH").unwrap_or_default();
     let programs = release_folder().into_iter().chain([build_folder()?]);
-    Ok(env::join_paths(programs.chain(env::split_paths(&tools)).chain(env::split_paths(&host)))?)
+    Ok(env::join_paths(
+        programs
+            .chain(env::split_paths(&tools))
+            .chain(env::split_paths(&host)),
+    )?)
 }
 
 /// A root file system that `scripts/tools.py` unpacked for an image.
 pub fn image_root(name: &str) -> Result<PathBuf> {
-    let roots = env::split_paths(&search_path()?).map(|folder| folder.join(format!("{name}-root"))).collect::<Vec<_>>();
-    roots.into_iter().find(|root| root.is_dir()).with_context(|| format!("the tool {name} is not set up"))
+    let roots = env::split_paths(&search_path()?)
+        .map(|folder| folder.join(format!("{name}-root")))
+        .collect::<Vec<_>>();
+    roots
+        .into_iter()
+        .find(|root| root.is_dir())
+        .with_context(|| format!("the tool {name} is not set up"))
 }
 
 /// Becomes `command`, which the kernel then kills if its parent ends in any way.
 pub fn tether(command: &[OsString]) -> Result<()> {
     let (program, arguments) = command.split_first().context("no command")?;
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    Err(Command::new(program).args(arguments).exec()).with_context(|| format!("cannot run {program:?}"))
+    Err(Command::new(program).args(arguments).exec())
+        .with_context(|| format!("cannot run {program:?}"))
 }
 
 /// A command that runs through [`tether`].
@@ -74,8 +95,14 @@ pub fn tethered(program: impl Into<OsString>) -> Result<Command> {
 /// A figure of `/proc/PID/status`, such as `RssAnon`.
 pub fn kibibytes_of(process: Pid, figure: &str) -> Result<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix(figure)?.strip_prefix(':'));
-    Ok(line.context("no such figure")?.trim_end_matches("kB").trim().parse()?)
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(figure)?.strip_prefix(':'));
+    Ok(line
+        .context("no such figure")?
+        .trim_end_matches("kB")
+        .trim()
+        .parse()?)
 }
 
 #[derive(Debug)]
@@ -106,7 +133,12 @@ struct Running {
 
 impl Daemon {
     /// Starts `command` in `folder`, with no variables but `PATH` and the given ones.
-    pub fn start(folder: &Path, name: &str, command: &[&str], variables: &[(String, OsString)]) -> Result<Self> {
+    pub fn start(
+        folder: &Path,
+        name: &str,
+        command: &[&str],
+        variables: &[(String, OsString)],
+    ) -> Result<Self> {
         let daemon = Self {
             folder: folder.to_owned(),
             log: folder.join(format!("{name}.log")),
@@ -123,15 +155,27 @@ impl Daemon {
         let log = File::options().append(true).create(true).open(&self.log)?;
         let (program, arguments) = self.command.split_first().context("no command")?;
         let mut command = tethered(program)?;
-        command.args(arguments).env_clear().env("PATH", search_path()?).envs(self.variables.iter().cloned());
+        command
+            .args(arguments)
+            .env_clear()
+            .env("PATH", search_path()?)
+            .envs(self.variables.iter().cloned());
         // In a group of its own, a Ctrl-C meant for the demo's command does not reach it.
-        command.current_dir(&self.folder).process_group(0).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        command
+            .current_dir(&self.folder)
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
         let ((started, child), (parent_thread, released)) = (mpsc::channel(), mpsc::channel());
         thread::spawn(move || {
             _ = started.send(command.spawn());
             _ = released.recv();
         });
-        *self.running() = Some(Running { child: child.recv()??, _parent_thread: parent_thread });
+        *self.running() = Some(Running {
+            child: child.recv()??,
+            _parent_thread: parent_thread,
+        });
         Ok(())
     }
 
@@ -151,11 +195,15 @@ impl Daemon {
     }
 
     pub fn is_running(&self) -> bool {
-        self.running().as_mut().is_some_and(|running| matches!(running.child.try_wait(), Ok(None)))
+        self.running()
+            .as_mut()
+            .is_some_and(|running| matches!(running.child.try_wait(), Ok(None)))
     }
 
     pub fn pid(&self) -> Result<Pid> {
-        Ok(Pid::from_child(&self.running().as_ref().context("it is not running")?.child))
+        Ok(Pid::from_child(
+            &self.running().as_ref().context("it is not running")?.child,
+        ))
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
@@ -174,8 +222,14 @@ impl Daemon {
     pub fn cpu_time(&self) -> Result<Duration> {
         let status = fs::read_to_string(format!("/proc/{}/stat", self.pid()?))?;
         let fields = status.rsplit_once(") ").context("no name")?.1.split(' ');
-        let ticks = fields.skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
-        Ok(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+        let ticks = fields
+            .skip(11)
+            .take(2)
+            .map(str::parse::<u64>)
+            .sum::<Result<u64, _>>()?;
+        Ok(Duration::from_millis(
+            ticks * 1000 / rustix::param::clock_ticks_per_second(),
+        ))
     }
 
     pub fn log(&self) -> String {
@@ -185,8 +239,16 @@ impl Daemon {
     /// Like [`eventually`], but it gives up at once, with the log, if the daemon has ended.
     pub fn wait_until<T>(&self, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         eventually(what, || {
-            if let Some(status) = self.running().as_mut().and_then(|running| running.child.try_wait().ok()?) {
-                bail!(Exited(format!("{} ended with {status}:\n{}", self.log.display(), self.log())));
+            if let Some(status) = self
+                .running()
+                .as_mut()
+                .and_then(|running| running.child.try_wait().ok()?)
+            {
+                bail!(Exited(format!(
+                    "{} ended with {status}:\n{}",
+                    self.log.display(),
+                    self.log()
+                )));
             }
             attempt()
         })

@@ -45,8 +45,16 @@ pub struct Ran {
 impl Shell {
     pub fn new(host: &'static str, folder: &Path) -> Result<Self> {
         fs::create_dir_all(folder)?;
-        let variables = vec![("PATH".into(), search_path()?), ("HOME".into(), folder.into())];
-        Ok(Self { host, folder: folder.to_owned(), variables, way_in: Vec::new() })
+        let variables = vec![
+            ("PATH".into(), search_path()?),
+            ("HOME".into(), folder.into()),
+        ];
+        Ok(Self {
+            host,
+            folder: folder.to_owned(),
+            variables,
+            way_in: Vec::new(),
+        })
     }
 
     pub fn with(&self, name: &str, value: impl Into<OsString>) -> Self {
@@ -63,28 +71,49 @@ impl Shell {
 
     /// For a command that runs cargo, which needs the caller's own folders.
     pub fn for_cargo(&self) -> Self {
-        let given =
-            ["HOME", "CARGO_HOME", "RUSTUP_HOME"].into_iter().filter_map(|it| Some((it, std::env::var_os(it)?)));
+        let given = ["HOME", "CARGO_HOME", "RUSTUP_HOME"]
+            .into_iter()
+            .filter_map(|it| Some((it, std::env::var_os(it)?)));
         given.fold(self.clone(), |shell, (name, value)| shell.with(name, value))
     }
 
     pub fn through(&self, way_in: Vec<String>) -> Self {
-        Self { way_in, ..self.clone() }
+        Self {
+            way_in,
+            ..self.clone()
+        }
     }
 
     pub fn command(&self, line: &str) -> Command {
-        let mut words = self.way_in.iter().map(String::as_str).chain(["/bin/sh", "-c"]);
+        let mut words = self
+            .way_in
+            .iter()
+            .map(String::as_str)
+            .chain(["/bin/sh", "-c"]);
         let mut command = Command::new(words.next().unwrap_or_default());
-        command.args(words).arg(line).env_clear().envs(self.variables.iter().cloned()).current_dir(&self.folder);
+        command
+            .args(words)
+            .arg(line)
+            .env_clear()
+            .envs(self.variables.iter().cloned())
+            .current_dir(&self.folder);
         command
     }
 
     /// Runs a line, whether or not it succeeds.
     pub fn attempt(&self, line: &str, input: &str) -> Result<Ran> {
-        let mut child =
-            self.command(line).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut child = self
+            .command(line)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
         // A command may end without reading.
-        _ = child.stdin.take().context("no pipe")?.write_all(input.as_bytes());
+        _ = child
+            .stdin
+            .take()
+            .context("no pipe")?
+            .write_all(input.as_bytes());
         Ok(child.wait_with_output()?.into())
     }
 
@@ -95,7 +124,12 @@ impl Shell {
 
     pub fn feed(&self, line: &str, input: &str) -> Result<String> {
         let ran = self.attempt(line, input)?;
-        ensure!(ran.status == Some(0), "`{line}` failed:\n{}{}", ran.stdout, ran.stderr);
+        ensure!(
+            ran.status == Some(0),
+            "`{line}` failed:\n{}{}",
+            ran.stdout,
+            ran.stderr
+        );
         Ok(ran.stdout)
     }
 
@@ -124,12 +158,18 @@ impl Shell {
 impl From<Output> for Ran {
     fn from(output: Output) -> Self {
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Self { status: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            status: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 }
 
 /// The command that starts with `start`, as an earlier command printed it.
 pub fn printed_command<'a>(output: &'a str, start: &str) -> Result<&'a str> {
-    let line = output.lines().find_map(|line| line.get(line.find(start)?..));
+    let line = output
+        .lines()
+        .find_map(|line| line.get(line.find(start)?..));
     line.with_context(|| format!("no `{start}` in:\n{output}"))
 }

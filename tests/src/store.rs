@@ -50,21 +50,42 @@ impl Store {
 
     pub fn start_at(folder: &Path, storage: Storage, address: SocketAddr) -> Result<Self> {
         let mut store = Self::launch(folder, storage, address, Authority::new()?.into())?;
-        let keys = store.admin("PUT", "sys/init", json!({ "secret_shares": 1, "secret_threshold": 1 }))?;
-        let text = |pointer| keys.pointer(pointer).and_then(Value::as_str).map(String::from).context("no keys");
+        let keys = store.admin(
+            "PUT",
+            "sys/init",
+            json!({ "secret_shares": 1, "secret_threshold": 1 }),
+        )?;
+        let text = |pointer| {
+            keys.pointer(pointer)
+                .and_then(Value::as_str)
+                .map(String::from)
+                .context("no keys")
+        };
         (store.root_token, store.unseal_key) = (text("/root_token")?, text("/keys/0")?);
         store.unseal()?;
         store.admin("POST", "sys/mounts/kv", json!({ "type": "kv" }))?;
-        store.admin("POST", "sys/mounts/secret", json!({ "type": "kv", "options": { "version": "2" } }))?;
-        eventually("the KV v2 mount", || store.admin("GET", "secret/config", Value::Null))?;
+        store.admin(
+            "POST",
+            "sys/mounts/secret",
+            json!({ "type": "kv", "options": { "version": "2" } }),
+        )?;
+        eventually("the KV v2 mount", || {
+            store.admin("GET", "secret/config", Value::Null)
+        })?;
         Ok(store)
     }
 
     /// Another node of this one's Raft cluster.
     pub fn add_node(&self, folder: &Path) -> Result<Self> {
-        let mut node = Self::launch(folder, Storage::Raft, free_address(), self.authority.clone())?;
+        let mut node = Self::launch(
+            folder,
+            Storage::Raft,
+            free_address(),
+            self.authority.clone(),
+        )?;
         (node.root_token, node.unseal_key) = (self.root_token.clone(), self.unseal_key.clone());
-        let leader = json!({ "leader_api_addr": self.url(), "leader_ca_cert": self.authority.pem() });
+        let leader =
+            json!({ "leader_api_addr": self.url(), "leader_ca_cert": self.authority.pem() });
         node.admin("POST", "sys/storage/raft/join", leader)?;
         node.unseal_as_any_node().map(|()| node)
     }
@@ -72,7 +93,8 @@ impl Store {
     /// Cuts this node off from the others, or joins it again. Its clients still reach it.
     pub fn partition(&self, all: &[&Self], is_cut: bool) -> Result<()> {
         let process = is_cut.then(|| self.daemon.pid()).transpose()?;
-        all.iter().for_each(|node| node.from_peers.state().blocks_process = process);
+        all.iter()
+            .for_each(|node| node.from_peers.state().blocks_process = process);
         self.from_peers.state().blocks_tcp = is_cut;
         Ok(())
     }
@@ -80,7 +102,10 @@ impl Store {
     pub fn wait_for_three_voters(&self) -> Result<()> {
         eventually("three voters", || {
             let state = self.admin("GET", "sys/storage/raft/autopilot/state", Value::Null)?;
-            ensure!(state.pointer("/data/failure_tolerance") == Some(&1.into()), "{state}");
+            ensure!(
+                state.pointer("/data/failure_tolerance") == Some(&1.into()),
+                "{state}"
+            );
             Ok(())
         })
     }
@@ -88,17 +113,25 @@ impl Store {
     pub fn unseal_as_any_node(&self) -> Result<()> {
         self.daemon.wait_until("the node to serve", || {
             self.admin("PUT", "sys/unseal", json!({ "key": self.unseal_key }))?;
-            self.admin("GET", "sys/health?standbyok=true", Value::Null).map(drop)
+            self.admin("GET", "sys/health?standbyok=true", Value::Null)
+                .map(drop)
         })
     }
 
-    fn launch(folder: &Path, storage: Storage, address: SocketAddr, authority: Arc<Authority>) -> Result<Self> {
+    fn launch(
+        folder: &Path,
+        storage: Storage,
+        address: SocketAddr,
+        authority: Arc<Authority>,
+    ) -> Result<Self> {
         let shell = Shell::new("store", folder)?;
         fs::write(folder.join("ca.pem"), authority.pem())?;
         write_identity(folder, &authority.issue(&names(address))?)?;
         let storage = match storage {
             Storage::Memory => json!({ "inmem": {} }),
-            Storage::Raft => json!({ "raft": { "path": ".", "node_id": address.ip(), "performance_multiplier": "1" } }),
+            Storage::Raft => {
+                json!({ "raft": { "path": ".", "node_id": address.ip(), "performance_multiplier": "1" } })
+            }
         };
         let from_peers = Wire::to(&[SocketAddr::new(address.ip(), address.port() + 1)])?;
         let mut config = json!({
@@ -121,9 +154,22 @@ impl Store {
 
         // Tests swap the store's certificate. It is the product's checks that are tested, not the rig's.
         _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        let http = Client::builder().tls_danger_accept_invalid_certs(true).no_proxy().timeout(PATIENCE).build()?;
+        let http = Client::builder()
+            .tls_danger_accept_invalid_certs(true)
+            .no_proxy()
+            .timeout(PATIENCE)
+            .build()?;
         let (root_token, unseal_key, folder) = (String::new(), String::new(), folder.to_owned());
-        let store = Self { address, authority, root_token, daemon, from_peers, unseal_key, folder, http };
+        let store = Self {
+            address,
+            authority,
+            root_token,
+            daemon,
+            from_peers,
+            unseal_key,
+            folder,
+            http,
+        };
         store.wait_until_listening().map(|()| store)
     }
 
@@ -145,31 +191,55 @@ impl Store {
     }
 
     /// Returns the status and the body.
-    pub fn request(&self, token: &str, method: &str, path: &str, body: String) -> Result<(u16, Value)> {
-        let request = self.http.request(method.parse()?, format!("{}/v1/{path}", self.url()));
+    pub fn request(
+        &self,
+        token: &str,
+        method: &str,
+        path: &str,
+        body: String,
+    ) -> Result<(u16, Value)> {
+        let request = self
+            .http
+            .request(method.parse()?, format!("{}/v1/{path}", self.url()));
         let response = request.header("X-Vault-Token", token).body(body).send()?;
-        Ok((response.status().as_u16(), response.json().unwrap_or_default()))
+        Ok((
+            response.status().as_u16(),
+            response.json().unwrap_or_default(),
+        ))
     }
 
     /// A request with the root token, which must succeed.
     pub fn admin(&self, method: &str, path: &str, body: impl ToString) -> Result<Value> {
         let (status, reply) = self.request(&self.root_token, method, path, body.to_string())?;
-        ensure!(status < 300, "the store answered {status} to {method} {path}: {reply}");
+        ensure!(
+            status < 300,
+            "the store answered {status} to {method} {path}: {reply}"
+        );
         Ok(reply)
     }
 
     /// Writes a JSON object, as it is written, to a path under `secret/data/` or in a KV v1 mount.
     pub fn put(&self, path: &str, fields: impl ToString) -> Result<()> {
         let fields = fields.to_string();
-        let body = if path.contains("secret/data/") { format!(r#"{{"data":{fields}}}"#) } else { fields };
+        let body = if path.contains("secret/data/") {
+            format!(r#"{{"data":{fields}}}"#)
+        } else {
+            fields
+        };
         self.admin("POST", path, body).map(drop)
     }
 
     pub fn unseal(&self) -> Result<()> {
         self.admin("PUT", "sys/unseal", json!({ "key": self.unseal_key }))?;
         // A node that is still a standby answers reads and fails writes. Only the active one is healthy.
-        self.daemon.wait_until("the store to be active", || self.admin("GET", "sys/health", Value::Null))?;
-        self.daemon.wait_until("the store to serve", || self.admin("GET", "sys/mounts", Value::Null)).map(drop)
+        self.daemon.wait_until("the store to be active", || {
+            self.admin("GET", "sys/health", Value::Null)
+        })?;
+        self.daemon
+            .wait_until("the store to serve", || {
+                self.admin("GET", "sys/mounts", Value::Null)
+            })
+            .map(drop)
     }
 
     pub fn restart(&self) -> Result<()> {
@@ -184,7 +254,11 @@ impl Store {
     }
 
     fn wait_until_listening(&self) -> Result<()> {
-        self.daemon.wait_until("the store", || self.admin("GET", "sys/seal-status", Value::Null)).map(drop)
+        self.daemon
+            .wait_until("the store", || {
+                self.admin("GET", "sys/seal-status", Value::Null)
+            })
+            .map(drop)
     }
 }
 

@@ -36,8 +36,22 @@ impl System {
         eu.add_relay(&relay)?;
         let token = eu.introduce(plan.cluster)?;
         let port = eu.start_port()?;
-        let operator = Operator::start(kubernetes, &plan.folder.join("operator"), plan.operator_namespace, &[])?;
-        kubernetes.shell.step(&operator.activate_command(), &token)?;
-        Ok(Self { cluster: plan.cluster.into(), operator, port, relay, eu, store })
+        let operator = Operator::start(
+            kubernetes,
+            &plan.folder.join("operator"),
+            plan.operator_namespace,
+            &[],
+        )?;
+        kubernetes
+            .shell
+            .step(&operator.activate_command(), &token)?;
+        Ok(Self {
+            cluster: plan.cluster.into(),
+            operator,
+            port,
+            relay,
+            eu,
+            store,
+        })
     }
 }

@@ -55,12 +55,22 @@ impl Wire {
             sent,
             mappings,
         };
-        let wire = Self { address: free_address(), state: Arc::new(state.into()) };
-        let (udp, tcp) = (UdpSocket::bind(wire.address)?, TcpListener::bind(wire.address)?);
+        let wire = Self {
+            address: free_address(),
+            state: Arc::new(state.into()),
+        };
+        let (udp, tcp) = (
+            UdpSocket::bind(wire.address)?,
+            TcpListener::bind(wire.address)?,
+        );
         let (for_udp, for_tcp) = (Arc::downgrade(&wire.state), Arc::downgrade(&wire.state));
         udp.set_read_timeout(Some(TICK))?;
         thread::spawn(move || send_out(&udp.into(), &for_udp));
-        thread::spawn(move || tcp.incoming().flatten().try_for_each(|near| connect(near, for_tcp.upgrade()?)));
+        thread::spawn(move || {
+            tcp.incoming()
+                .flatten()
+                .try_for_each(|near| connect(near, for_tcp.upgrade()?))
+        });
         Ok(wire)
     }
 
@@ -72,8 +82,14 @@ impl Wire {
 impl State {
     fn carries(&self, packet: &[u8], near: SocketAddr) -> bool {
         let is_lost = packet.len() > self.largest_payload || fastrand::f64() < self.loss;
-        let is_spent = self.sent.get(&near).is_some_and(|sent| *sent > self.packets_in_a_flow);
-        let is_blocked = self.blocks_process.and_then(|process| owns(process, "udp", near, "")) == Some(true);
+        let is_spent = self
+            .sent
+            .get(&near)
+            .is_some_and(|sent| *sent > self.packets_in_a_flow);
+        let is_blocked = self
+            .blocks_process
+            .and_then(|process| owns(process, "udp", near, ""))
+            == Some(true);
         !(self.blocks_udp || is_lost || is_spent || is_blocked)
     }
 }
@@ -81,14 +97,25 @@ impl State {
 /// On loopback only the kernel's tables tell one sender from another. `remote` is the end of that column.
 /// Nothing, if the socket is not listed: a table that changes while it is read can skip a row.
 fn owns(process: Pid, protocol: &str, socket: SocketAddr, remote: &str) -> Option<bool> {
-    let (table, port) = (fs::read_to_string(format!("/proc/net/{protocol}")).ok()?, format!(":{:04X}", socket.port()));
+    let (table, port) = (
+        fs::read_to_string(format!("/proc/net/{protocol}")).ok()?,
+        format!(":{:04X}", socket.port()),
+    );
     let names = Vec::from_iter(table.lines().filter_map(|row| {
         let mut columns = row.split_whitespace();
         let is_the_socket = columns.nth(1)?.ends_with(&port) && columns.next()?.ends_with(remote);
-        Some(PathBuf::from(format!("socket:[{}]", columns.nth(6).filter(|_| is_the_socket)?)))
+        Some(PathBuf::from(format!(
+            "socket:[{}]",
+            columns.nth(6).filter(|_| is_the_socket)?
+        )))
     }));
-    let mut descriptors = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-    let is_named = |descriptor: fs::DirEntry| fs::read_link(descriptor.path()).is_ok_and(|name| names.contains(&name));
+    let mut descriptors = fs::read_dir(format!("/proc/{process}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let is_named = |descriptor: fs::DirEntry| {
+        fs::read_link(descriptor.path()).is_ok_and(|name| names.contains(&name))
+    };
     (!names.is_empty()).then(|| descriptors.any(is_named))
 }
 
@@ -96,11 +123,15 @@ fn send_out(near: &Arc<UdpSocket>, shared: &Weak<Mutex<State>>) -> Option<()> {
     let mut buffer = [0; 2048];
     loop {
         let (received, state) = (near.recv_from(&mut buffer), shared.upgrade()?);
-        let Ok((length, sender)) = received else { continue };
+        let Ok((length, sender)) = received else {
+            continue;
+        };
         let mut state = state.lock();
         if !state.mappings.contains_key(&sender) {
             let far = Arc::new(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).ok()?);
-            far.connect(state.targets.first()?).and(far.set_read_timeout(Some(TICK))).ok()?;
+            far.connect(state.targets.first()?)
+                .and(far.set_read_timeout(Some(TICK)))
+                .ok()?;
             let (near, mapping, shared) = (near.clone(), Arc::downgrade(&far), shared.clone());
             thread::spawn(move || send_back(&mapping, &near, sender, &shared));
             state.mappings.insert(sender, far);
@@ -121,7 +152,9 @@ fn send_back(
 ) -> Option<()> {
     let mut buffer = [0; 2048];
     loop {
-        let Ok(length) = mapping.upgrade()?.recv(&mut buffer) else { continue };
+        let Ok(length) = mapping.upgrade()?.recv(&mut buffer) else {
+            continue;
+        };
         let (packet, state) = (buffer.get(..length)?, shared.upgrade()?);
         if state.lock().carries(packet, sender) {
             _ = near.send_to(packet, sender);
@@ -131,7 +164,11 @@ fn send_back(
 
 fn connect(near: TcpStream, state: Arc<Mutex<State>>) -> Option<()> {
     let target = *fastrand::choice(&state.lock().targets)?;
-    if let (Ok(sender), Ok(own), Ok(far)) = (near.peer_addr(), near.local_addr(), TcpStream::connect(target)) {
+    if let (Ok(sender), Ok(own), Ok(far)) = (
+        near.peer_addr(),
+        near.local_addr(),
+        TcpStream::connect(target),
+    ) {
         // After a flood the table has tens of thousands of rows. Reading it for each chunk would hold up every sender.
         let (remote, known) = (format!(":{:04X}", own.port()), Mutex::new(None));
         let is_of = move |process| {
@@ -161,7 +198,11 @@ pub fn splice(near: TcpStream, far: TcpStream, is_held: impl Fn() -> bool + Send
             let ((near, far, is_held), mut buffer) = (&*shared, vec![0; 16384]);
             let (mut from, mut to) = if outward { (near, far) } else { (far, near) };
             _ = to.set_nodelay(true);
-            while let Some(bytes @ [_, ..]) = from.read(&mut buffer).ok().and_then(|length| buffer.get(..length)) {
+            while let Some(bytes @ [_, ..]) = from
+                .read(&mut buffer)
+                .ok()
+                .and_then(|length| buffer.get(..length))
+            {
                 while is_held() {
                     thread::sleep(TICK);
                 }

@@ -17,9 +17,21 @@ struct Trial(Lab);
 impl Trial {
     fn lab(&self, words: &[&str]) -> String {
         let mut command = as_a_user(Path::new(ROOT).join("scripts/lab"));
-        let ran =
-            Ran::from(command.args(words).current_dir(ROOT).env(FOLDER_VARIABLE, &self.0.folder).output().unwrap());
-        assert_eq!(ran.status, Some(0), "{words:?}: {}{}", ran.stdout, ran.stderr);
+        let ran = Ran::from(
+            command
+                .args(words)
+                .current_dir(ROOT)
+                .env(FOLDER_VARIABLE, &self.0.folder)
+                .output()
+                .unwrap(),
+        );
+        assert_eq!(
+            ran.status,
+            Some(0),
+            "{words:?}: {}{}",
+            ran.stdout,
+            ran.stderr
+        );
         ran.stdout
     }
 }
@@ -33,15 +45,32 @@ impl Drop for Trial {
 /// Without cargo's variables for this test, which would make a build that the command runs start afresh.
 fn as_a_user(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
-    let of_cargo =
-        |name: &String| name.starts_with("CARGO_") && !["CARGO_HOME", "CARGO_TARGET_DIR"].contains(&name.as_str());
-    std::env::vars().map(|(name, _)| name).filter(of_cargo).for_each(|name| _ = command.env_remove(name));
+    let of_cargo = |name: &String| {
+        name.starts_with("CARGO_") && !["CARGO_HOME", "CARGO_TARGET_DIR"].contains(&name.as_str())
+    };
+    std::env::vars()
+        .map(|(name, _)| name)
+        .filter(of_cargo)
+        .for_each(|name| _ = command.env_remove(name));
     command
 }
 
 fn sh(folder: &Path, script: &str) -> String {
-    let ran = Ran::from(as_a_user("sh").args(["-ec", script]).env("ROOT", ROOT).current_dir(folder).output().unwrap());
-    assert_eq!(ran.status, Some(0), "{script}: {}{}", ran.stdout, ran.stderr);
+    let ran = Ran::from(
+        as_a_user("sh")
+            .args(["-ec", script])
+            .env("ROOT", ROOT)
+            .current_dir(folder)
+            .output()
+            .unwrap(),
+    );
+    assert_eq!(
+        ran.status,
+        Some(0),
+        "{script}: {}{}",
+        ran.stdout,
+        ran.stderr
+    );
     ran.stdout
 }
 
@@ -78,7 +107,10 @@ fn cargo_install_from_git_gives_programs_that_work_outside_the_checkout() {
         key=$(openssl genpkey -algorithm ed25519 | cloudtaser-port --config port.toml key import | grep -o 'ed25519:[a-z0-9]*')
         cloudtaser-relay --config-dir relay tenant add eu --port-key "$key" --address r.example"#,
     );
-    assert!(shown.contains("--allow-downgrade") && shown.contains("source relay add r.example:443"), "{shown}");
+    assert!(
+        shown.contains("--allow-downgrade") && shown.contains("source relay add r.example:443"),
+        "{shown}"
+    );
 }
 
 #[test]
@@ -92,18 +124,42 @@ fn the_guides_work_with_release_images_and_down_leaves_nothing() {
 
     for (page, characters) in [("first-workload", 13), ("rotation", 16), ("files", 16)] {
         let blocks = cloudtaser_rig::manual::blocks(&format!("{page}.md"), None, "sh").unwrap();
-        let steps: String = blocks.into_iter().filter(|block| !block.contains("scripts/lab")).collect();
+        let steps: String = blocks
+            .into_iter()
+            .filter(|block| !block.contains("scripts/lab"))
+            .collect();
         trial.lab(&["run", "timeout", "300", "sh", "-ec", &steps]);
-        let log = || trial.lab(&["run", "kubectl", "-n", "shop", "logs", "deployment/web", "-c", "app"]);
-        cloudtaser_rig::until("the app's line", || log().contains(&format!("has {characters} characters\n"))).unwrap();
+        let log = || {
+            trial.lab(&[
+                "run",
+                "kubectl",
+                "-n",
+                "shop",
+                "logs",
+                "deployment/web",
+                "-c",
+                "app",
+            ])
+        };
+        cloudtaser_rig::until("the app's line", || {
+            log().contains(&format!("has {characters} characters\n"))
+        })
+        .unwrap();
     }
-    assert!(trial.lab(&["run", "kubectl", "-n", "shop", "describe", "pods"]).contains("registry.lab/release/wrapper"));
+    assert!(
+        trial
+            .lab(&["run", "kubectl", "-n", "shop", "describe", "pods"])
+            .contains("registry.lab/release/wrapper")
+    );
 
     let namespace = trial.lab(&["run", "readlink", "/proc/self/ns/pid"]);
     let inside = || {
-        let namespaces =
-            fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path().join("ns/pid")).ok());
-        namespaces.filter(|link| link == Path::new(namespace.trim())).count()
+        let namespaces = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| fs::read_link(entry.ok()?.path().join("ns/pid")).ok());
+        namespaces
+            .filter(|link| link == Path::new(namespace.trim()))
+            .count()
     };
     assert!(inside() > 10);
     trial.lab(&["down"]);

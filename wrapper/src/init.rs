@@ -76,7 +76,12 @@ pub fn status_for(signal: i32) -> u8 {
 }
 
 impl<'a> Init<'a> {
-    pub fn start(settings: Arc<Settings>, files: Files, start: Start, signals: &'a Signals) -> Result<Self, Failure> {
+    pub fn start(
+        settings: Arc<Settings>,
+        files: Files,
+        start: Start,
+        signals: &'a Signals,
+    ) -> Result<Self, Failure> {
         let (sender, orders) = mpsc::sync_channel(MAX_WAITING_ORDERS);
         let (sender, values) = (Orders(sender), Kept::new(&start.delivery)?);
         let keeper = Keeper::new(settings.clone(), files, &start, sender.clone())?;
@@ -87,7 +92,13 @@ impl<'a> Init<'a> {
                 let listener = declared::listen(&settings.run_folder)?;
                 thread::Builder::new().spawn(move || declared::serve(&listener, &sender))?;
             }
-            launch_and_score(&settings, &start, environment, Score::measure(&start, &values), signals)
+            launch_and_score(
+                &settings,
+                &start,
+                environment,
+                Score::measure(&start, &values),
+                signals,
+            )
         };
         let pid = launch().inspect_err(|_| keeper.finish())?;
         keeper.begin();
@@ -121,10 +132,16 @@ impl<'a> Init<'a> {
             // SIGCHLD does not queue, so one may stand for many children.
             while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
                 let by_signal = || status_for(status.terminating_signal().unwrap_or_default());
-                let status = status.exit_status().map_or_else(by_signal, |code| code as u8);
-                self.commands.extract_if(.., |(own, _)| *own == pid).for_each(|(_, asker)| asker.tell(status));
+                let status = status
+                    .exit_status()
+                    .map_or_else(by_signal, |code| code as u8);
+                self.commands
+                    .extract_if(.., |(own, _)| *own == pid)
+                    .for_each(|(_, asker)| asker.tell(status));
                 if pid == self.pid {
-                    let Phase::Restarting(values, _) = std::mem::replace(&mut self.phase, Phase::Running) else {
+                    let Phase::Restarting(values, _) =
+                        std::mem::replace(&mut self.phase, Phase::Running)
+                    else {
                         return Ok(status);
                     };
                     leave_no_trace(|| self.start_again(values))?;
@@ -134,9 +151,9 @@ impl<'a> Init<'a> {
                 self.obey(order);
             }
             let deadline = match self.phase {
-                Phase::Restarting(_, deadline) | Phase::Draining(_, deadline) | Phase::Stopping(deadline) => {
-                    Some(deadline)
-                }
+                Phase::Restarting(_, deadline)
+                | Phase::Draining(_, deadline)
+                | Phase::Stopping(deadline) => Some(deadline),
                 Phase::Running => None,
             };
             match self.signals.wait(deadline)? {
@@ -149,7 +166,9 @@ impl<'a> Init<'a> {
 
     fn obey(&mut self, order: Order) {
         match (order, &mut self.phase) {
-            (Order::Signal, Phase::Running) => sys::send_signal(self.pid, self.settings.rotation_signal),
+            (Order::Signal, Phase::Running) => {
+                sys::send_signal(self.pid, self.settings.rotation_signal)
+            }
             (Order::Restart(values), Phase::Running) => {
                 sys::send_signal(self.pid, libc::SIGTERM);
                 self.phase = Phase::Restarting(values, Instant::now() + self.grace);
@@ -177,8 +196,12 @@ impl<'a> Init<'a> {
         let is_a_stop = matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT);
         // The stop signals of the httpd and haproxy images.
         let may_be_a_stop = is_a_stop || matches!(signal, libc::SIGWINCH | libc::SIGUSR1);
-        if matches!(self.phase, Phase::Running) && may_be_a_stop && self.keeper.may_be_replaced_now() {
-            self.phase = Phase::Draining(signal, Instant::now() + LONGEST_DRAIN.min(self.grace / 3));
+        if matches!(self.phase, Phase::Running)
+            && may_be_a_stop
+            && self.keeper.may_be_replaced_now()
+        {
+            self.phase =
+                Phase::Draining(signal, Instant::now() + LONGEST_DRAIN.min(self.grace / 3));
         } else if is_a_stop {
             self.stop_with(signal);
         } else {
@@ -214,7 +237,9 @@ impl<'a> Init<'a> {
         let delivery = values.open()?;
         let environment = Environment::build(&self.settings, &self.app, &delivery)?;
         self.keeper.write_files(&delivery)?;
-        self.pid = self.app.start(environment, |launch| launch.spawn(self.signals))?;
+        self.pid = self
+            .app
+            .start(environment, |launch| launch.spawn(self.signals))?;
         self.values = self.values.take().map(|_| values);
         Ok(())
     }
@@ -226,7 +251,12 @@ impl<'a> Init<'a> {
         let command = App::find(words.clone())?;
         let environment = Environment::build(&self.settings, &command, &values.open()?)?;
         command.start(environment, |launch| {
-            Launch { own_group: true, streams: Some(streams), ..launch }.spawn(self.signals)
+            Launch {
+                own_group: true,
+                streams: Some(streams),
+                ..launch
+            }
+            .spawn(self.signals)
         })
     }
 
@@ -247,16 +277,28 @@ fn launch_and_score(
     signals: &Signals,
 ) -> Result<Pid, Failure> {
     let launch = || {
-        start.app.start(
-            environment,
-            |launch| if settings.exec_mode { Err(launch.exec(signals)) } else { launch.spawn(signals) },
-        )
+        start.app.start(environment, |launch| {
+            if settings.exec_mode {
+                Err(launch.exec(signals))
+            } else {
+                launch.spawn(signals)
+            }
+        })
     };
-    let without = match settings.interposer.as_ref().map(|library| interposer::check(library, &start.app)) {
+    let without = match settings
+        .interposer
+        .as_ref()
+        .map(|library| interposer::check(library, &start.app))
+    {
         None => "it is off. Set cloudtaser.io/interposer: \"true\"".into(),
         Some(Err(why)) => format!("{why}. The variables are delivered as usual"),
-        Some(Ok(())) if settings.exec_mode => "it is preloaded, but in exec mode no wrapper stays to measure it".into(),
-        Some(Ok(())) => return launch().inspect(|pid| log(score.with_interposer(Ok(interposer::confirm(*pid))))),
+        Some(Ok(())) if settings.exec_mode => {
+            "it is preloaded, but in exec mode no wrapper stays to measure it".into()
+        }
+        Some(Ok(())) => {
+            return launch()
+                .inspect(|pid| log(score.with_interposer(Ok(interposer::confirm(*pid)))));
+        }
     };
     log(score.with_interposer(Err(without)));
     launch()

@@ -13,7 +13,11 @@ use crate::app::interposer::LIBRARY;
 
 pub fn copy_to(file: &Path) -> Result<(), Failure> {
     place(file, |to| fs::copy("/proc/self/exe", to).map(drop))
-        .and_then(|()| place(&file.with_file_name(INTERPOSER_NAME), |to| fs::write(to, LIBRARY)))
+        .and_then(|()| {
+            place(&file.with_file_name(INTERPOSER_NAME), |to| {
+                fs::write(to, LIBRARY)
+            })
+        })
         .map_err(|error| format!("cannot copy the wrapper to {}: {error}", file.display()).into())
 }
 

@@ -20,7 +20,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use cloudtaser_protocol::launch::{FAILED, LOG_PREFIX, RUN_DECLARED, SETTING_PREFIX, TERMINATION_LOG};
+use cloudtaser_protocol::launch::{
+    FAILED, LOG_PREFIX, RUN_DECLARED, SETTING_PREFIX, TERMINATION_LOG,
+};
 use cloudtaser_protocol::{Reason, Refusal};
 use zeroizing_alloc::ZeroAlloc;
 
@@ -46,7 +48,9 @@ pub fn main(direct: Option<Direct>) -> ExitCode {
         && option == RUN_DECLARED
     {
         return ExitCode::from(
-            declared::ask(&name.to_string_lossy()).inspect_err(|failure| log(failure)).unwrap_or(FAILED),
+            declared::ask(&name.to_string_lossy())
+                .inspect_err(|failure| log(failure))
+                .unwrap_or(FAILED),
         );
     }
     ExitCode::from(run().unwrap_or_else(|failure| {
@@ -60,12 +64,27 @@ fn run() -> Result<u8, Failure> {
     let signals = sys::Signals::block()?;
     let mut command: Vec<_> = std::env::args_os().skip(1).collect();
     match command.first().and_then(|word| word.to_str()) {
-        Some("--help" | "-h") => return Ok(io::stdout().write_all(settings::USAGE.as_bytes()).map(|()| 0)?),
+        Some("--help" | "-h") => {
+            return Ok(io::stdout()
+                .write_all(settings::USAGE.as_bytes())
+                .map(|()| 0)?);
+        }
         Some("--version") => {
-            return Ok(writeln!(io::stdout(), "cloudtaser-wrapper {}", env!("CARGO_PKG_VERSION")).map(|()| 0)?);
+            return Ok(writeln!(
+                io::stdout(),
+                "cloudtaser-wrapper {}",
+                env!("CARGO_PKG_VERSION")
+            )
+            .map(|()| 0)?);
         }
         Some("--install") => {
-            return install::copy_to(command.get(1).ok_or("--install needs a file's path")?.as_ref()).map(|()| 0);
+            return install::copy_to(
+                command
+                    .get(1)
+                    .ok_or("--install needs a file's path")?
+                    .as_ref(),
+            )
+            .map(|()| 0);
         }
         Some("--") => _ = command.remove(0),
         _ => {}
@@ -78,11 +97,20 @@ fn run() -> Result<u8, Failure> {
     };
     let mut settings = settings?;
     let (_claim, settings) = (settings.claim_run_folder(), Arc::new(settings));
-    let files = Files::new(&settings.run_folder, if settings.writes_files { settings.selection.files() } else { &[] })?;
+    let files = Files::new(
+        &settings.run_folder,
+        if settings.writes_files {
+            settings.selection.files()
+        } else {
+            &[]
+        },
+    )?;
     sys::prepare_process()?;
 
     match startup::fetch(settings.clone(), command, &signals)? {
-        Fetched::Secrets(start) => leave_no_trace(|| Init::start(settings, files, *start, &signals))?.supervise(),
+        Fetched::Secrets(start) => {
+            leave_no_trace(|| Init::start(settings, files, *start, &signals))?.supervise()
+        }
         Fetched::Interrupted(signal) => Ok(init::status_for(signal)),
     }
 }
@@ -107,6 +135,9 @@ fn leave_termination_message(failure: &Failure) {
     if let Some(file) = std::env::var_os(format!("{SETTING_PREFIX}{TERMINATION_LOG}")) {
         // The kubelet keeps the last 4 KiB, and the start says the most.
         let message = format!("{LOG_PREFIX} {failure}");
-        _ = std::fs::write(file, cloudtaser_protocol::text::clipped(&message, 4000).as_bytes());
+        _ = std::fs::write(
+            file,
+            cloudtaser_protocol::text::clipped(&message, 4000).as_bytes(),
+        );
     }
 }

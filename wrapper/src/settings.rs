@@ -69,50 +69,92 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self, Failure> {
+    pub fn from_variables(
+        variables: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<Self, Failure> {
         let mut given = Given(BTreeMap::new());
         let (mut references, mut declared) = (References::default(), BTreeMap::new());
         for (name, value) in variables {
             if let Some(name) = name.to_string_lossy().strip_prefix(PREFIX) {
-                if references.take_setting(name, value.as_encoded_bytes())? || name == launch::TERMINATION_LOG {
+                if references.take_setting(name, value.as_encoded_bytes())?
+                    || name == launch::TERMINATION_LOG
+                {
                     continue;
                 }
                 if let Some(name) = name.strip_prefix(launch::DECLARED) {
-                    let words = value.as_bytes().split(|byte| char::from(*byte) == SEPARATOR);
-                    declared.insert(name.to_owned(), words.map(|word| OsString::from_vec(word.into())).collect());
+                    let words = value
+                        .as_bytes()
+                        .split(|byte| char::from(*byte) == SEPARATOR);
+                    declared.insert(
+                        name.to_owned(),
+                        words.map(|word| OsString::from_vec(word.into())).collect(),
+                    );
                     continue;
                 }
-                let value = value.to_str().ok_or_else(|| format!("{PREFIX}{name} is not UTF-8 text"))?;
+                let value = value
+                    .to_str()
+                    .ok_or_else(|| format!("{PREFIX}{name} is not UTF-8 text"))?;
                 given.0.insert(name.to_owned(), trim(value).to_owned());
             }
         }
-        let required = [launch::BROKER, launch::CLUSTER_KEY_FILE, launch::TOKEN_FILE, launch::CONTAINER]
-            .map(|name| given.required(name));
+        let required = [
+            launch::BROKER,
+            launch::CLUSTER_KEY_FILE,
+            launch::TOKEN_FILE,
+            launch::CONTAINER,
+        ]
+        .map(|name| given.required(name));
         let entrypoint = given.optional(launch::ENTRYPOINT);
-        if entrypoint.as_ref().is_some_and(|it| it != launch::OF_THE_IMAGE) {
-            return Err(format!("{PREFIX}ENTRYPOINT is either unset or `{}`", launch::OF_THE_IMAGE).into());
+        if entrypoint
+            .as_ref()
+            .is_some_and(|it| it != launch::OF_THE_IMAGE)
+        {
+            return Err(format!(
+                "{PREFIX}ENTRYPOINT is either unset or `{}`",
+                launch::OF_THE_IMAGE
+            )
+            .into());
         }
         let [role, deadline, interposer] =
-            [launch::ROLE, launch::START_DEADLINE, launch::INTERPOSER].map(|name| given.optional(name));
-        let [env_map, files, store_address] = [launch::ENV_MAP, launch::FILES, launch::STORE_ADDRESS]
-            .map(|name| given.optional(name).unwrap_or_default());
-        let mut required_if =
-            |needed, name| if needed { given.required(name) } else { Ok(given.optional(name).unwrap_or_default()) };
+            [launch::ROLE, launch::START_DEADLINE, launch::INTERPOSER]
+                .map(|name| given.optional(name));
+        let [env_map, files, store_address] =
+            [launch::ENV_MAP, launch::FILES, launch::STORE_ADDRESS]
+                .map(|name| given.optional(name).unwrap_or_default());
+        let mut required_if = |needed, name| {
+            if needed {
+                given.required(name)
+            } else {
+                Ok(given.optional(name).unwrap_or_default())
+            }
+        };
         let paths = required_if(files.is_empty(), launch::SECRET_PATHS);
-        let run_folder = required_if(!files.is_empty() || !declared.is_empty(), launch::RUN_FOLDER);
-        let rotation = given.parsed(launch::ROTATION, str::parse)?.unwrap_or(Rotation::None);
-        let rotation_signal = given.parsed(launch::ROTATION_SIGNAL, launch::parse_signal)?.unwrap_or(libc::SIGHUP);
-        let exec_mode = given.parsed(launch::EXEC_MODE, str::parse)?.unwrap_or(false);
+        let run_folder = required_if(
+            !files.is_empty() || !declared.is_empty(),
+            launch::RUN_FOLDER,
+        );
+        let rotation = given
+            .parsed(launch::ROTATION, str::parse)?
+            .unwrap_or(Rotation::None);
+        let rotation_signal = given
+            .parsed(launch::ROTATION_SIGNAL, launch::parse_signal)?
+            .unwrap_or(libc::SIGHUP);
+        let exec_mode = given
+            .parsed(launch::EXEC_MODE, str::parse)?
+            .unwrap_or(false);
         if exec_mode && (rotation != Rotation::None || !declared.is_empty()) {
-            return Err(
-                format!("with {PREFIX}EXEC_MODE no wrapper stays for ROTATION or DECLARED_. Unset those").into()
-            );
+            return Err(format!(
+                "with {PREFIX}EXEC_MODE no wrapper stays for ROTATION or DECLARED_. Unset those"
+            )
+            .into());
         }
         // Ignoring a misspelt ENV_MAP would release every field.
         if let Some(name) = given.0.keys().next() {
-            return Err(
-                format!("{PREFIX}{} is not a setting. See: cloudtaser-wrapper --help", name.escape_debug()).into()
-            );
+            return Err(format!(
+                "{PREFIX}{} is not a setting. See: cloudtaser-wrapper --help",
+                name.escape_debug()
+            )
+            .into());
         }
         let [broker, cluster_key_file, token_file, container] = required;
         Ok(Self {
@@ -121,9 +163,13 @@ impl Settings {
             token_file: token_file?.into(),
             container: container?,
             selection: Selection::parse(&paths?, &env_map, &files)?,
-            role: role.map(|role| role.parse().map_err(|error| format!("the role {error}"))).transpose()?,
+            role: role
+                .map(|role| role.parse().map_err(|error| format!("the role {error}")))
+                .transpose()?,
             store_address,
-            start_deadline: deadline.map_or(Ok(DEFAULT_DEADLINE), |text| launch::parse_start_deadline(&text))?,
+            start_deadline: deadline.map_or(Ok(DEFAULT_DEADLINE), |text| {
+                launch::parse_start_deadline(&text)
+            })?,
             references,
             uses_images_entrypoint: entrypoint.is_some(),
             run_folder: run_folder?.into(),
@@ -167,7 +213,9 @@ impl Given {
     }
 
     fn required(&mut self, name: &str) -> Result<String, Failure> {
-        self.optional(name).ok_or_else(|| format!("{PREFIX}{name} is not set. See: cloudtaser-wrapper --help").into())
+        self.optional(name).ok_or_else(|| {
+            format!("{PREFIX}{name} is not set. See: cloudtaser-wrapper --help").into()
+        })
     }
 }
 
@@ -199,13 +247,20 @@ mod tests {
 
     #[test]
     fn stray_blanks_around_a_value_change_nothing() {
-        assert_eq!(with("START_DEADLINE", " 5m\r\n").unwrap().start_deadline, Duration::from_secs(300));
+        assert_eq!(
+            with("START_DEADLINE", " 5m\r\n").unwrap().start_deadline,
+            Duration::from_secs(300)
+        );
     }
 
     #[test]
     fn a_mistake_names_its_setting() {
         for (name, value, expected) in [
-            ("ENVMAP", "a=A", "CLOUDTASER_WRAPPER_ENVMAP is not a setting"),
+            (
+                "ENVMAP",
+                "a=A",
+                "CLOUDTASER_WRAPPER_ENVMAP is not a setting",
+            ),
             ("CONTAINER", " ", "CLOUDTASER_WRAPPER_CONTAINER is not set"),
             ("BROKER", "https://broker:8443", "HOST:PORT"),
             ("START_DEADLINE", "60", "such as 90s"),
@@ -213,7 +268,11 @@ mod tests {
             ("ROLE", "Admin", "lower-case"),
             ("ROTATION", "reload", "ROTATION: \"reload\" is not one of"),
             ("ROTATION_SIGNAL", "KILL", "HUP, INT"),
-            ("FILES", "kv/a#key=/tls/key", "CLOUDTASER_WRAPPER_RUN_FOLDER is not set"),
+            (
+                "FILES",
+                "kv/a#key=/tls/key",
+                "CLOUDTASER_WRAPPER_RUN_FOLDER is not set",
+            ),
         ] {
             let error = with(name, value).err().unwrap();
             assert!(error.contains(expected), "{error}");

@@ -35,16 +35,23 @@ pub struct Start {
 
 type Attempt = Result<Box<Start>, Refusal>;
 
-pub fn fetch(settings: Arc<Settings>, command: Command, signals: &Signals) -> Result<Fetched, Failure> {
+pub fn fetch(
+    settings: Arc<Settings>,
+    command: Command,
+    signals: &Signals,
+) -> Result<Fetched, Failure> {
     let (allowed, broker) = (settings.start_deadline, settings.broker.clone());
     let deadline = Instant::now() + allowed;
     let (report, attempts) = mpsc::sync_channel(1);
-    let fetcher = thread::Builder::new().spawn(move || leave_no_trace(|| keep_trying(&settings, &command, &report)))?;
+    let fetcher = thread::Builder::new()
+        .spawn(move || leave_no_trace(|| keep_trying(&settings, &command, &report)))?;
 
     let mut last_fault: Option<Refusal> = None;
     while Instant::now() < deadline {
         let stuck = match signals.wait(Some(deadline.min(Instant::now() + QUIET)))? {
-            Some(signal) if signal.ends_a_process() => return Ok(Fetched::Interrupted(signal.number)),
+            Some(signal) if signal.ends_a_process() => {
+                return Ok(Fetched::Interrupted(signal.number));
+            }
             Some(_) => None,
             None => stuck_at_dns(&broker),
         };
@@ -78,12 +85,17 @@ pub fn fetch(settings: Arc<Settings>, command: Command, signals: &Signals) -> Re
 
 fn keep_trying(settings: &Settings, command: &Command, report: &SyncSender<Attempt>) {
     // Jitter spreads out the pods of a rollout that all failed in the same instant.
-    let pauses =
-        ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_delay(Duration::from_secs(1));
+    let pauses = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_secs(1));
     for pause in pauses.with_jitter().without_max_times().build() {
         let attempt = attempt(settings, command);
         let again = attempt.as_ref().is_err_and(|refusal| refusal.retry);
-        let at_least = attempt.as_ref().err().map(Refusal::retry_after).unwrap_or_default();
+        let at_least = attempt
+            .as_ref()
+            .err()
+            .map(Refusal::retry_after)
+            .unwrap_or_default();
         let heard = report.send(attempt).is_ok();
         sys::wake_main_thread();
         if !(again && heard) {
@@ -96,6 +108,13 @@ fn keep_trying(settings: &Settings, command: &Command, report: &SyncSender<Attem
 fn attempt(settings: &Settings, command: &Command) -> Attempt {
     let pipe = Pipe::open(settings)?;
     let (vouched, broker_is_verified) = (pipe.vouched.clone(), pipe.is_verified);
-    let app = command.app(vouched.image_command.clone()).map_err(as_refusal)?;
-    Ok(Box::new(Start { app, delivery: pipe.fetch(Purpose::Start, None, Vec::new())?, vouched, broker_is_verified }))
+    let app = command
+        .app(vouched.image_command.clone())
+        .map_err(as_refusal)?;
+    Ok(Box::new(Start {
+        app,
+        delivery: pipe.fetch(Purpose::Start, None, Vec::new())?,
+        vouched,
+        broker_is_verified,
+    }))
 }

@@ -29,40 +29,72 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": { "containers": [container] } });
     let write_review = |name: &str, pod: &Value| {
         let request = json!({ "uid": "1", "resource": { "resource": "pods" }, "operation": "CREATE", "namespace": NAMESPACE, "object": pod });
-        fs::write(shell.folder.join(name), json!({ "request": request }).to_string())
+        fs::write(
+            shell.folder.join(name),
+            json!({ "request": request }).to_string(),
+        )
     };
     // It is the operator's speed that is measured, not its certificate.
     let ask = |phase: &str| {
-        let reply: Value =
-            shell.run(&format!("curl -fsSk https://{webhook}/{phase} --data-binary @{phase}"))?.parse()?;
-        ensure!(reply.pointer("/response/allowed") == Some(&true.into()), "{reply}");
+        let reply: Value = shell
+            .run(&format!(
+                "curl -fsSk https://{webhook}/{phase} --data-binary @{phase}"
+            ))?
+            .parse()?;
+        ensure!(
+            reply.pointer("/response/allowed") == Some(&true.into()),
+            "{reply}"
+        );
         Ok(reply)
     };
     write_review("mutate", &pod)?;
-    let patch = ask("mutate")?.pointer("/response/patch").and_then(Value::as_str).context("no patch")?.to_owned();
+    let patch = ask("mutate")?
+        .pointer("/response/patch")
+        .and_then(Value::as_str)
+        .context("no patch")?
+        .to_owned();
     fs::write(shell.folder.join("pod.json"), pod.to_string())?;
-    let patching = "base64 -d | kubectl patch --local -f pod.json --type json --patch-file /dev/stdin -o json";
+    let patching =
+        "base64 -d | kubectl patch --local -f pod.json --type json --patch-file /dev/stdin -o json";
     write_review("validate", &shell.feed(patching, &patch)?.parse()?)?;
     ask("validate")?;
 
     // The call that each phase makes, made directly, shows how much of the time is the API server's.
-    let token = cluster.kubernetes.token(&site.operator.namespace, OPERATOR_ACCOUNT, json!({}))?;
+    let token = cluster
+        .kubernetes
+        .token(&site.operator.namespace, OPERATOR_ACCOUNT, json!({}))?;
     let configs = CloudTaserConfig::url_path(&(), Some(NAMESPACE));
     let round = [
-        ("mutate", format!("https://{webhook}/mutate\ndata-binary @mutate")),
-        ("validate", format!("https://{webhook}/validate\ndata-binary @validate")),
+        (
+            "mutate",
+            format!("https://{webhook}/mutate\ndata-binary @mutate"),
+        ),
+        (
+            "validate",
+            format!("https://{webhook}/validate\ndata-binary @validate"),
+        ),
         ("readyz", format!("https://{webhook}/readyz")),
-        ("list", format!("https://{}{configs}\noauth2-bearer {token}", cluster.kubernetes.address)),
+        (
+            "list",
+            format!(
+                "https://{}{configs}\noauth2-bearer {token}",
+                cluster.kubernetes.address
+            ),
+        ),
     ]
     .map(|(name, url)| {
-        format!("url {url}\ninsecure\nfail\noutput /dev/null\nwrite-out \"{name} %{{time_total}}\\n\"\n")
+        format!(
+            "url {url}\ninsecure\nfail\noutput /dev/null\nwrite-out \"{name} %{{time_total}}\\n\"\n"
+        )
     });
     let transfers = vec![round.join("next\n"); WARM_UP + REQUESTS];
     fs::write(shell.folder.join("transfers"), transfers.join("next\n"))?;
     site.settle()?;
     let printed = shell.run("curl -sS --fail-early -K transfers")?;
     let times = |path: &str| {
-        let seconds = printed.lines().filter_map(|line| line.strip_prefix(path)?.trim().parse::<f64>().ok());
+        let seconds = printed
+            .lines()
+            .filter_map(|line| line.strip_prefix(path)?.trim().parse::<f64>().ok());
         Vec::from_iter(seconds.skip(WARM_UP).map(|seconds| seconds * 1000.0))
     };
     let figure = |what, path| {
@@ -70,15 +102,26 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
             .beside("an empty request", &times("readyz"))
             .with_target(Statistic::P99, 5.0)
     };
-    let list = Figure::new("The API server alone, listing the namespace's configs", "ms", &times("list"));
-    Ok(vec![figure("Injecting a pod", "mutate"), figure("Validating it", "validate"), list])
+    let list = Figure::new(
+        "The API server alone, listing the namespace's configs",
+        "ms",
+        &times("list"),
+    );
+    Ok(vec![
+        figure("Injecting a pod", "mutate"),
+        figure("Validating it", "validate"),
+        list,
+    ])
 }
 
 /// Replaces the site's operator with one that also has the webhook and the controllers, and returns that webhook's
 /// address. No namespace is enrolled, so the API server never calls it.
 pub fn run_as_the_chart_does(site: &Site<'_>) -> Result<(Daemon, SocketAddr)> {
     let (operator, webhook) = (&site.operator, free_address());
-    let (namespace, settings) = (&operator.namespace, operator.shell.folder.join("admission.json"));
+    let (namespace, settings) = (
+        &operator.namespace,
+        operator.shell.folder.join("admission.json"),
+    );
     operator.kubernetes.shell.with("CHART", CHART).with("SETTINGS", &settings).run(&format!(
         r#"set -e
         helm template "$CHART" -n {namespace} --set ebpf.enabled=false,operator.webhook.port={} \

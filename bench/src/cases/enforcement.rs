@@ -31,8 +31,7 @@ http {
 END
 "#;
 /// The first pass only warms the emulator up.
-const APP: &str =
-    "/usr/sbin/nginx && /loops 2 8080 > /dev/null && for _ in 1 2 3 4 5 6 7 8 9 10; do /loops 0.3 8080; done";
+const APP: &str = "/usr/sbin/nginx && /loops 2 8080 > /dev/null && for _ in 1 2 3 4 5 6 7 8 9 10; do /loops 0.3 8080; done";
 
 type Samples = BTreeMap<String, Vec<f64>>;
 
@@ -40,27 +39,58 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let lab = Lab::of_kind(cluster.folder.join("lab"), Kind::Guest(None));
     let _supervisor = lab.start_tethered()?;
     lab.wait_until_ready()?;
-    let node = Node { workstation: lab.workstation()?, guest: lab.guest()? };
-    node.workstation.feed("cc -static -O2 -o loops -x c -", include_str!("loops.c"))?;
-    let prepare = format!("{IMAGE}cp '{}' .", node.workstation.folder.join("loops").display());
+    let node = Node {
+        workstation: lab.workstation()?,
+        guest: lab.guest()?,
+    };
+    node.workstation
+        .feed("cc -static -O2 -o loops -x c -", include_str!("loops.c"))?;
+    let prepare = format!(
+        "{IMAGE}cp '{}' .",
+        node.workstation.folder.join("loops").display()
+    );
     push(
         &node.workstation,
-        &[from_packages("servers", &prepare, json!({ "User": "999" }))?],
+        &[from_packages(
+            "servers",
+            &prepare,
+            json!({ "User": "999" }),
+        )?],
         &format!("{OPEN}/bench:1"),
     )?;
-    node.workstation.run("bao kv put -mount=secret demo/bench PW=x")?;
+    node.workstation
+        .run("bao kv put -mount=secret demo/bench PW=x")?;
 
-    let (on, off) = interleaved(ROUNDS, || node.run_with_agent(true), || node.run_with_agent(false))?;
-    let all = |rounds: &[Samples], name| Vec::from_iter(rounds.iter().filter_map(|it| it.get(name)).flatten().copied());
-    let figure = |name, what| Figure::new(what, "µs", &all(&on, name)).beside("without the agent", &all(&off, name));
+    let (on, off) = interleaved(
+        ROUNDS,
+        || node.run_with_agent(true),
+        || node.run_with_agent(false),
+    )?;
+    let all = |rounds: &[Samples], name| {
+        Vec::from_iter(
+            rounds
+                .iter()
+                .filter_map(|it| it.get(name))
+                .flatten()
+                .copied(),
+        )
+    };
+    let figure = |name, what| {
+        Figure::new(what, "µs", &all(&on, name)).beside("without the agent", &all(&off, name))
+    };
     let without = Summary::of(&all(&off, "request"));
     let noise = without.spread / 2.0 / without.median;
     Ok(vec![
         figure("open", "One open").at_most_times(1.05),
         figure("read", "One read").at_most_times(1.05),
         figure("fork", "One fork").at_most_times(1.05),
-        figure("request", "One request to nginx, within 1% or the noise").at_most_times(1.0 + noise.max(0.01)),
-        Figure::new("That noise: half the spread without the agent", "%", &[100.0 * noise]),
+        figure("request", "One request to nginx, within 1% or the noise")
+            .at_most_times(1.0 + noise.max(0.01)),
+        Figure::new(
+            "That noise: half the spread without the agent",
+            "%",
+            &[100.0 * noise],
+        ),
     ])
 }
 
@@ -73,36 +103,47 @@ impl Node {
     fn run_with_agent(&self, is_on: bool) -> Result<Samples> {
         self.switch_agent(is_on)?;
         let enforcement = if is_on { "true" } else { "false" };
-        let annotations =
-            json!({ INJECT: "true", SECRET_PATHS: "secret/data/demo/bench", "cloudtaser.io/ebpf": enforcement });
+        let annotations = json!({ INJECT: "true", SECRET_PATHS: "secret/data/demo/bench", "cloudtaser.io/ebpf": enforcement });
         let container = json!({ "name": "app", "image": format!("{OPEN}/bench:1"), "command": ["sh", "-ec", APP] });
         let spec = json!({
             "restartPolicy": "Never", "nodeSelector": { "kubernetes.io/hostname": "guest" },
             "tolerations": [{ "operator": "Exists" }], "containers": [container],
         });
         let pod = json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": "loops", "annotations": annotations }, "spec": spec });
-        self.workstation.feed("kubectl -n demo create -f -", &pod.to_string())?;
+        self.workstation
+            .feed("kubectl -n demo create -f -", &pod.to_string())?;
         self.workstation
             .run("kubectl -n demo wait pod/loops --for jsonpath={.status.phase}=Succeeded --timeout 300s")?;
-        let log = self.workstation.run("kubectl -n demo logs loops -c app && kubectl -n demo delete pod loops")?;
+        let log = self
+            .workstation
+            .run("kubectl -n demo logs loops -c app && kubectl -n demo delete pod loops")?;
         ensure!(log.contains("ebpf_lsm_enforce: OK") == is_on, "{log}");
 
         let mut samples = Samples::new();
         for (name, time) in log.lines().filter_map(|line| line.split_once(' ')) {
-            _ = time.parse().map(|time| samples.entry(name.into()).or_default().push(time));
+            _ = time
+                .parse()
+                .map(|time| samples.entry(name.into()).or_default().push(time));
         }
         Ok(samples)
     }
 
     /// The chart runs the agent on the nodes with this label. Its programs stay attached until their pins are gone.
     fn switch_agent(&self, is_on: bool) -> Result<()> {
-        self.workstation
-            .run(&format!("kubectl label --overwrite node guest rig={}", if is_on { "guest" } else { "off" }))?;
+        self.workstation.run(&format!(
+            "kubectl label --overwrite node guest rig={}",
+            if is_on { "guest" } else { "off" }
+        ))?;
         let state = if is_on {
             "pgrep -f 'node-agent ru[n]'"
         } else {
             "! pgrep -f 'node-agent ru[n]' && rm -rf /sys/fs/bpf/cloudtaser"
         };
-        eventually_within(PATIENCE, Duration::from_secs(1), "the agent to switch", || self.guest.run(state).map(drop))
+        eventually_within(
+            PATIENCE,
+            Duration::from_secs(1),
+            "the agent to switch",
+            || self.guest.run(state).map(drop),
+        )
     }
 }

@@ -23,19 +23,35 @@ struct Size {
     clusters: usize,
 }
 
-const LEAST: Size = Size { paths: 1, value_bytes: 1, pods: 1, clusters: 1 };
+const LEAST: Size = Size {
+    paths: 1,
+    value_bytes: 1,
+    pods: 1,
+    clusters: 1,
+};
 
 pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let figures = [
         along(cluster, "paths", 10, |paths| Size { paths, ..LEAST })?,
-        along(cluster, "bytes in a value", 10_000, |value_bytes| Size { value_bytes, ..LEAST })?,
+        along(cluster, "bytes in a value", 10_000, |value_bytes| Size {
+            value_bytes,
+            ..LEAST
+        })?,
         along(cluster, "pods at once", 100, |pods| Size { pods, ..LEAST })?,
-        along(cluster, "clusters", 10, |clusters| Size { clusters, ..LEAST })?,
+        along(cluster, "clusters", 10, |clusters| Size {
+            clusters,
+            ..LEAST
+        })?,
     ];
     Ok(figures.into_iter().flatten().collect())
 }
 
-fn along(cluster: &Cluster, what: &str, usual: usize, size: fn(usize) -> Size) -> Result<[Figure; 2]> {
+fn along(
+    cluster: &Cluster,
+    what: &str,
+    usual: usize,
+    size: fn(usize) -> Size,
+) -> Result<[Figure; 2]> {
     let prepare = |count| Load::prepare(cluster, size(count));
     let mut loads = [prepare(1)?, prepare(usual)?, prepare(10 * usual)?];
     for _ in 0..if size(usual).pods > 1 { CROWDS } else { STARTS } {
@@ -50,15 +66,22 @@ fn along(cluster: &Cluster, what: &str, usual: usize, size: fn(usize) -> Size) -
     };
     let (quickest, typical) = (Summary::of(&least.times), Summary::of(&middle.times));
     let noise = typical.spread / (middle.times.len() as f64).sqrt();
-    let time = Figure::new(format!("Time to start with {} {what}", 10 * usual), "ms", &most.times);
-    let memory = Figure::new("Peak memory of Port, relay, operator and one wrapper", "MB", &[most.peak()?]);
+    let time = Figure::new(
+        format!("Time to start with {} {what}", 10 * usual),
+        "ms",
+        &most.times,
+    );
+    let memory = Figure::new(
+        "Peak memory of Port, relay, operator and one wrapper",
+        "MB",
+        &[most.peak()?],
+    );
     Ok([
-        time.beside("a tenth of that", &middle.times).at_most(on_the_line(quickest.median, typical.median, noise)),
-        memory.beside("a tenth of that", &[middle.peak()?]).at_most(on_the_line(
-            least.peak()?,
-            middle.peak()?,
-            MEMORY_NOISE_MB,
-        )),
+        time.beside("a tenth of that", &middle.times)
+            .at_most(on_the_line(quickest.median, typical.median, noise)),
+        memory
+            .beside("a tenth of that", &[middle.peak()?])
+            .at_most(on_the_line(least.peak()?, middle.peak()?, MEMORY_NOISE_MB)),
     ])
 }
 
@@ -73,11 +96,31 @@ struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    fn prepare(cluster: &'a Cluster, Size { paths, value_bytes, pods, clusters }: Size) -> Result<Self> {
-        let (site, others) = (Site::start(cluster, Distance::Loopback)?, Vec::from_iter(1..clusters));
-        let _other_clusters = several_at_once(&others, |number| site.add_cluster(&format!("other-{number}")))?;
+    fn prepare(
+        cluster: &'a Cluster,
+        Size {
+            paths,
+            value_bytes,
+            pods,
+            clusters,
+        }: Size,
+    ) -> Result<Self> {
+        let (site, others) = (
+            Site::start(cluster, Distance::Loopback)?,
+            Vec::from_iter(1..clusters),
+        );
+        let _other_clusters = several_at_once(&others, |number| {
+            site.add_cluster(&format!("other-{number}"))
+        })?;
         let secret_paths = site.write_secrets(paths, value_bytes)?;
-        Ok(Self { site, pods, secret_paths, times: Vec::new(), wrappers_peak: 0.0, _other_clusters })
+        Ok(Self {
+            site,
+            pods,
+            secret_paths,
+            times: Vec::new(),
+            wrappers_peak: 0.0,
+            _other_clusters,
+        })
     }
 
     fn start(&mut self) -> Result<()> {
@@ -89,13 +132,28 @@ impl<'a> Load<'a> {
         let pods = self.site.cluster.pods(self.pods)?;
         let crowd = Crowd::launch(pods.iter().map(command).collect::<Result<_>>()?).whole()?;
         self.times.push(crowd.seconds() * 1000.0);
-        self.wrappers_peak = megabytes(crowd.started.first().context("none started")?.pid(), "VmHWM")?;
+        self.wrappers_peak = megabytes(
+            crowd.started.first().context("none started")?.pid(),
+            "VmHWM",
+        )?;
         drop(crowd);
-        if self.pods > 1 { self.site.settle() } else { Ok(()) }
+        if self.pods > 1 {
+            self.site.settle()
+        } else {
+            Ok(())
+        }
     }
 
     fn peak(&self) -> Result<f64> {
-        let daemons = [&self.site.port, &self.site.relay.daemon, &self.site.operator.daemon];
-        Ok(self.wrappers_peak + daemons.iter().map(|daemon| megabytes(daemon.pid()?, "VmHWM")).sum::<Result<f64>>()?)
+        let daemons = [
+            &self.site.port,
+            &self.site.relay.daemon,
+            &self.site.operator.daemon,
+        ];
+        Ok(self.wrappers_peak
+            + daemons
+                .iter()
+                .map(|daemon| megabytes(daemon.pid()?, "VmHWM"))
+                .sum::<Result<f64>>()?)
     }
 }

@@ -47,7 +47,9 @@ pub enum Case {
 
 impl Case {
     pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        self.to_possible_value()
+            .map(|value| value.get_name().to_owned())
+            .unwrap_or_default()
     }
 
     pub fn measure(self, cluster: &Cluster) -> Result<Vec<Figure>> {

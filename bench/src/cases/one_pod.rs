@@ -34,7 +34,11 @@ pub fn start(cluster: &Cluster) -> Result<Vec<Figure>> {
         || time(site.wrapper(&cluster.pod()?, App::Brief)?),
         || time(site.two_curls(&cluster.pod()?, App::Brief)?),
     )?;
-    Ok(vec![Figure::new("Launch to app", "ms", &ours).beside("two calls of curl", &theirs).at_most_times(1.0)])
+    Ok(vec![
+        Figure::new("Launch to app", "ms", &ours)
+            .beside("two calls of curl", &theirs)
+            .at_most_times(1.0),
+    ])
 }
 
 pub fn agent(cluster: &Cluster) -> Result<Vec<Figure>> {
@@ -42,41 +46,73 @@ pub fn agent(cluster: &Cluster) -> Result<Vec<Figure>> {
     let measure = |command: Command| {
         let started = Started::by(command)?;
         site.settle()?;
-        Ok((started.milliseconds(), (megabytes(started.pid(), "VmRSS")?, megabytes(started.pid(), "RssAnon")?)))
+        Ok((
+            started.milliseconds(),
+            (
+                megabytes(started.pid(), "VmRSS")?,
+                megabytes(started.pid(), "RssAnon")?,
+            ),
+        ))
     };
     let (ours, theirs) = interleaved(
         AGENT_STARTS,
         || measure(watching(&site, &cluster.pod()?)?),
         || measure(site.bao_agent(&cluster.pod()?, App::Lasting)?),
     )?;
-    let [(our_times, (our_memory, our_own)), (their_times, (their_memory, their_own))]: [(Vec<_>, (Vec<_>, Vec<_>));
-        2] = [ours, theirs].map(|samples| samples.into_iter().unzip());
+    let [
+        (our_times, (our_memory, our_own)),
+        (their_times, (their_memory, their_own)),
+    ]: [(Vec<_>, (Vec<_>, Vec<_>)); 2] = [ours, theirs].map(|samples| samples.into_iter().unzip());
     Ok(vec![
-        Figure::new("Launch to app", "ms", &our_times).beside("bao agent", &their_times).at_most_times(1.0 / 50.0),
-        Figure::new("Resident memory", "MB", &our_memory).beside("bao agent", &their_memory).at_most_times(1.0 / 15.0),
-        Figure::new("Of that, what is not the program's file", "MB", &our_own).beside("bao agent", &their_own),
+        Figure::new("Launch to app", "ms", &our_times)
+            .beside("bao agent", &their_times)
+            .at_most_times(1.0 / 50.0),
+        Figure::new("Resident memory", "MB", &our_memory)
+            .beside("bao agent", &their_memory)
+            .at_most_times(1.0 / 15.0),
+        Figure::new("Of that, what is not the program's file", "MB", &our_own)
+            .beside("bao agent", &their_own),
     ])
 }
 
 pub fn wrapper(cluster: &Cluster) -> Result<Vec<Figure>> {
     let (site, pods) = (Site::start(cluster, Distance::Loopback)?, cluster.pods(9)?);
-    let ours = pods.iter().map(|pod| Started::by(watching(&site, pod)?)).collect::<Result<Vec<_>>>()?;
+    let ours = pods
+        .iter()
+        .map(|pod| Started::by(watching(&site, pod)?))
+        .collect::<Result<Vec<_>>>()?;
     let theirs = Started::by(site.bao_agent(&cluster.pod()?, App::Lasting)?)?;
     site.settle()?;
-    let of_each = |measure: fn(Pid) -> Result<f64>| ours.iter().chain([&theirs]).map(|it| measure(it.pid())).collect();
+    let of_each = |measure: fn(Pid) -> Result<f64>| {
+        ours.iter()
+            .chain([&theirs])
+            .map(|it| measure(it.pid()))
+            .collect()
+    };
     let before: Result<Vec<_>> = of_each(milliseconds_on_a_cpu);
     thread::sleep(IDLE_TIME);
-    let (after, mut memory): (Vec<_>, Vec<_>) =
-        (of_each(milliseconds_on_a_cpu)?, of_each(|pid| megabytes(pid, "VmRSS"))?);
-    let mut spent = Vec::from_iter(after.iter().zip(before?).map(|(after, before)| after - before));
+    let (after, mut memory): (Vec<_>, Vec<_>) = (
+        of_each(milliseconds_on_a_cpu)?,
+        of_each(|pid| megabytes(pid, "VmRSS"))?,
+    );
+    let mut spent = Vec::from_iter(
+        after
+            .iter()
+            .zip(before?)
+            .map(|(after, before)| after - before),
+    );
     let [their_memory, they_spent] = [&mut memory, &mut spent].map(|all| all.split_off(ours.len()));
     let size = |file| anyhow::Ok([fs::metadata(file)?.len() as f64 / 1e6]);
     Ok(vec![
         Figure::new("Resident memory while it watches", "MB", &memory)
             .beside("bao agent", &their_memory)
             .with_target(P99, 4.0),
-        Figure::new("File", "MB", &size(static_wrapper()?)?).beside("bao", &size(bao()?)?).at_most(4.0),
-        Figure::new("CPU in 30 idle seconds", "ms", &spent).beside("bao agent", &they_spent).with_target(P99, 0.0),
+        Figure::new("File", "MB", &size(static_wrapper()?)?)
+            .beside("bao", &size(bao()?)?)
+            .at_most(4.0),
+        Figure::new("CPU in 30 idle seconds", "ms", &spent)
+            .beside("bao agent", &they_spent)
+            .with_target(P99, 0.0),
         Figure::new(
             "File of the build for direct mode",
             "MB",
@@ -96,7 +132,15 @@ pub fn watching(site: &Site<'_>, pod: &Pod) -> Result<Command> {
 fn milliseconds_on_a_cpu(process: Pid) -> Result<f64> {
     let of_thread = |thread: fs::DirEntry| {
         let counts = fs::read_to_string(thread.path().join("schedstat"))?;
-        Ok(counts.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e6)
+        Ok(counts
+            .split(' ')
+            .next()
+            .unwrap_or_default()
+            .parse::<f64>()?
+            / 1e6)
     };
-    fs::read_dir(format!("/proc/{process}/task"))?.flatten().map(of_thread).sum()
+    fs::read_dir(format!("/proc/{process}/task"))?
+        .flatten()
+        .map(of_thread)
+        .sum()
 }

@@ -20,14 +20,25 @@ const AT_ONCE: usize = 100;
 const OPERATOR_LIMIT_MB: f64 = 134.217_728;
 
 pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
-    let (site, pods) = (Site::start(cluster, Distance::Loopback)?, cluster.pods(WATCHERS)?);
+    let (site, pods) = (
+        Site::start(cluster, Distance::Loopback)?,
+        cluster.pods(WATCHERS)?,
+    );
     let (operator, _) = run_as_the_chart_does(&site)?;
     let processes = [operator.pid()?, site.port.pid()?];
-    let memory = || anyhow::Ok([megabytes(processes[0], "RssAnon")?, megabytes(processes[1], "RssAnon")?]);
+    let memory = || {
+        anyhow::Ok([
+            megabytes(processes[0], "RssAnon")?,
+            megabytes(processes[1], "RssAnon")?,
+        ])
+    };
     site.settle()?;
     let (before, mut running) = (memory()?, Vec::<Started>::new());
     for pods in pods.chunks(AT_ONCE) {
-        let commands = pods.iter().map(|pod| watching(&site, pod)).collect::<Result<_>>()?;
+        let commands = pods
+            .iter()
+            .map(|pod| watching(&site, pod))
+            .collect::<Result<_>>()?;
         running.extend(Crowd::launch(commands).whole()?.started);
     }
     site.settle()?;
@@ -42,9 +53,23 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let after = memory()?;
     let each = |before: f64, after: f64| [(after - before) * 1000.0 / WATCHERS as f64];
     Ok(vec![
-        Figure::new("The operator's peak memory", "MB", &[megabytes(processes[0], "VmHWM")?])
-            .at_most(OPERATOR_LIMIT_MB),
-        Figure::new("The operator's for each stream", "KB", &each(before[0], after[0])).at_most(25.0),
-        Figure::new("The Port's for each stream", "KB", &each(before[1], after[1])).at_most(16.0),
+        Figure::new(
+            "The operator's peak memory",
+            "MB",
+            &[megabytes(processes[0], "VmHWM")?],
+        )
+        .at_most(OPERATOR_LIMIT_MB),
+        Figure::new(
+            "The operator's for each stream",
+            "KB",
+            &each(before[0], after[0]),
+        )
+        .at_most(25.0),
+        Figure::new(
+            "The Port's for each stream",
+            "KB",
+            &each(before[1], after[1]),
+        )
+        .at_most(16.0),
     ])
 }

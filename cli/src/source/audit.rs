@@ -45,7 +45,9 @@ pub struct Arguments {
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
-    let config = host.port_config()?.context("this host has no Port. The audit log is on the Port's host")?;
+    let config = host
+        .port_config()?
+        .context("this host has no Port. The audit log is on the Port's host")?;
     let path = config.audit().path;
     ensure!(
         path.is_file() || !path.exists(),
@@ -53,8 +55,14 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         path.display()
     );
     let unreadable = |error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound => anyhow!("there is no audit log at {} yet. Start the Port", path.display()),
-        _ => anyhow!("cannot read {}: {error}. It takes root, or the group cloudtaser-port", path.display()),
+        io::ErrorKind::NotFound => anyhow!(
+            "there is no audit log at {} yet. Start the Port",
+            path.display()
+        ),
+        _ => anyhow!(
+            "cannot read {}: {error}. It takes root, or the group cloudtaser-port",
+            path.display()
+        ),
     };
     let (mut reader, mut out) = (Reader::new(&path), io::BufWriter::new(io::stdout()));
     let mut none_matches = true;
@@ -62,10 +70,14 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         let mut damaged = 0;
         while let Some(line) = reader.next_line().map_err(unreadable)? {
             let entry = serde_json::from_slice::<Entry>(&line).inspect_err(|_| damaged += 1);
-            let Some(entry) = entry.ok().filter(|entry| arguments.selects(entry)) else { continue };
+            let Some(entry) = entry.ok().filter(|entry| arguments.selects(entry)) else {
+                continue;
+            };
             none_matches = false;
             let written = match arguments.json {
-                true => out.write_all(line.trim_ascii_end()).and_then(|()| writeln!(out)),
+                true => out
+                    .write_all(line.trim_ascii_end())
+                    .and_then(|()| writeln!(out)),
                 false => writeln!(out, "{:.3} {entry}", entry.time),
             };
             if reader_has_gone(written)? {
@@ -73,10 +85,19 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
             }
         }
         if damaged > 0 {
-            note!("Skipped {} that held no whole record. A power cut can leave one.", counted(damaged, "line"));
+            note!(
+                "Skipped {} that held no whole record. A power cut can leave one.",
+                counted(damaged, "line")
+            );
         }
         if none_matches && !arguments.follow {
-            note!("No record matches.{}", arguments.path.as_ref().map_or("", |_| " A KV v2 path includes data/."));
+            note!(
+                "No record matches.{}",
+                arguments
+                    .path
+                    .as_ref()
+                    .map_or("", |_| " A KV v2 path includes data/.")
+            );
         }
         if reader_has_gone(out.flush())? || !arguments.follow {
             return Ok(());
@@ -86,14 +107,31 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
 }
 
 impl Arguments {
-    fn selects(&self, Entry { time, record, verdict, .. }: &Entry) -> bool {
+    fn selects(
+        &self,
+        Entry {
+            time,
+            record,
+            verdict,
+            ..
+        }: &Entry,
+    ) -> bool {
         let is_workload = |wanted: &String| {
-            record.workload().as_ref() == Some(wanted) || record.container.iter().any(|it| it.namespace == *wanted)
+            record.workload().as_ref() == Some(wanted)
+                || record.container.iter().any(|it| it.namespace == *wanted)
         };
-        self.cluster.as_ref().is_none_or(|name| record.cluster.as_deref() == Some(name.as_str()))
+        self.cluster
+            .as_ref()
+            .is_none_or(|name| record.cluster.as_deref() == Some(name.as_str()))
             && self.workload.as_ref().is_none_or(is_workload)
-            && self.path.as_ref().is_none_or(|pattern| record.paths.iter().any(|path| covers(pattern, path)))
-            && self.result.as_ref().is_none_or(|result| result == verdict.name())
+            && self
+                .path
+                .as_ref()
+                .is_none_or(|pattern| record.paths.iter().any(|path| covers(pattern, path)))
+            && self
+                .result
+                .as_ref()
+                .is_none_or(|result| result == verdict.name())
             && self.request.as_ref().is_none_or(|id| *id == record.request)
             && self.since.is_none_or(|since| *time >= since)
             && self.until.is_none_or(|until| *time < until)
@@ -109,12 +147,24 @@ fn reader_has_gone(written: io::Result<()>) -> Result<bool> {
 }
 
 fn workload_or_namespace(text: &str) -> Result<String> {
-    Ok(if text.contains('/') { text.parse::<Workload>()?.to_string() } else { text.parse::<Label>()?.to_string() })
+    Ok(if text.contains('/') {
+        text.parse::<Workload>()?.to_string()
+    } else {
+        text.parse::<Label>()?.to_string()
+    })
 }
 
 fn moment(text: &str) -> Result<Timestamp> {
-    let age = || Timestamp::now().checked_sub(humantime::parse_duration(text.trim_end_matches("ago")).ok()?).ok();
-    let local = || TimeZone::system().to_timestamp(text.parse::<civil::DateTime>().ok()?).ok();
+    let age = || {
+        Timestamp::now()
+            .checked_sub(humantime::parse_duration(text.trim_end_matches("ago")).ok()?)
+            .ok()
+    };
+    let local = || {
+        TimeZone::system()
+            .to_timestamp(text.parse::<civil::DateTime>().ok()?)
+            .ok()
+    };
     text.parse()
         .ok()
         .or_else(local)

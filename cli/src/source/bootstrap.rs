@@ -30,9 +30,15 @@ pub struct Arguments {
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let before = host.port_config()?;
     let settings = host.store.settings(before.as_ref())?;
-    if let Some(port) = before.as_ref().filter(|port| !host.store.agree_with(port) && !arguments.change_store) {
+    if let Some(port) = before
+        .as_ref()
+        .filter(|port| !host.store.agree_with(port) && !arguments.change_store)
+    {
         let place = |address: &str, namespace: &Option<String>| {
-            format!("{address} (namespace {})", namespace.as_deref().unwrap_or("root"))
+            format!(
+                "{address} (namespace {})",
+                namespace.as_deref().unwrap_or("root")
+            )
         };
         bail!(
             "this Port uses the store {}, and {} is given now. Nothing was changed.\n  \
@@ -48,7 +54,14 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     // The settings come last, so that a Port never starts from ones that the store does not back.
     store.prepare(&admin).await?;
     let key = keys::ensure(&config.resolve(&config.key_file))?;
-    let roster = ports::enrol(Registry { store: &store, token: &admin }, key.public()).await?;
+    let roster = ports::enrol(
+        Registry {
+            store: &store,
+            token: &admin,
+        },
+        key.public(),
+    )
+    .await?;
     store.revoke(&store.login_as_port(&key).await?).await?;
     let new_ca = save_ca(&config, &settings)?;
     let changed = before.as_ref() != Some(&config);
@@ -61,7 +74,10 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         "The store at {} trusts this Port at auth/{AUTH_MOUNT}/, and keeps the registry in {REGISTRY_MOUNT}/.",
         settings.address
     );
-    say!("The Port's settings are in {}. The admin token was not saved.", host.config.display());
+    say!(
+        "The Port's settings are in {}. The admin token was not saved.",
+        host.config.display()
+    );
     if roster.ports.len() > 1 {
         say!("The store trusts {} Ports in all.", roster.ports.len());
     }
@@ -70,7 +86,11 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         say!("The Port is running, and reads the store.\n");
     } else {
         let is_news = before.is_some() && (changed || new_ca);
-        let verb = if is_news { "Send a running Port SIGHUP, or start it" } else { "Start the Port, unless it runs" };
+        let verb = if is_news {
+            "Send a running Port SIGHUP, or start it"
+        } else {
+            "Start the Port, unless it runs"
+        };
         say!("\n{verb}:\n  cloudtaser-port run{}", host.config_option());
     }
     print_relay_step(&roster, key);
@@ -84,7 +104,10 @@ fn print_relay_step(roster: &Roster, key: PublicKey) {
         return;
     }
     // Two organisations that paste this into one relay must not land in one tenant.
-    let tenant: String = "eu-".chars().chain(key.fingerprint().replace('-', "").chars().take(8)).collect();
+    let tenant: String = "eu-"
+        .chars()
+        .chain(key.fingerprint().replace('-', "").chars().take(8))
+        .collect();
     match stamp::own() {
         Some(release) => say!(
             "Next, on a host for the relay, adding --address HOST unless others reach it by its own name:\n  \
@@ -104,16 +127,23 @@ fn port_config(
     arguments: Arguments,
 ) -> Result<PortConfig> {
     let same_store = before.filter(|port| host.store.agree_with(port));
-    let same_ca = same_store.filter(|port| port.store_settings().is_ok_and(|stored| stored.ca_pem == settings.ca_pem));
+    let same_ca = same_store.filter(|port| {
+        port.store_settings()
+            .is_ok_and(|stored| stored.ca_pem == settings.ca_pem)
+    });
     let store = StoreConfig {
         address: settings.address.clone(),
-        ca_file: same_ca.map_or(settings.ca_pem.is_some().then(|| CA_FILE.into()), |port| port.store.ca_file.clone()),
+        ca_file: same_ca.map_or(settings.ca_pem.is_some().then(|| CA_FILE.into()), |port| {
+            port.store.ca_file.clone()
+        }),
         namespace: settings.namespace.clone(),
         tls_server_name: settings.tls_server_name.clone(),
         client_certificate: store_options::client_certificate()?
             .or_else(|| same_store?.store.client_certificate.clone()),
     };
-    let mut config = before.cloned().unwrap_or_else(|| PortConfig::new(&host.config, store.clone()));
+    let mut config = before
+        .cloned()
+        .unwrap_or_else(|| PortConfig::new(&host.config, store.clone()));
     config.store = store;
     if let Some(audit_file) = arguments.audit_file {
         config.audit_file = std::path::absolute(audit_file)?;
@@ -124,9 +154,14 @@ fn port_config(
 /// Returns whether the copy changed.
 fn save_ca(config: &PortConfig, settings: &Settings) -> Result<bool> {
     let ours = config.store.ca_file.as_deref() == Some(Path::new(CA_FILE));
-    let Some(pem) = settings.ca_pem.as_deref().filter(|_| ours) else { return Ok(false) };
+    let Some(pem) = settings.ca_pem.as_deref().filter(|_| ours) else {
+        return Ok(false);
+    };
     // Only the certificates: the given file may also hold a key, and the copy is readable by all.
-    let (file, certificates) = (config.resolve(Path::new(CA_FILE)), only_certificates(&tidy_lines(pem)));
+    let (file, certificates) = (
+        config.resolve(Path::new(CA_FILE)),
+        only_certificates(&tidy_lines(pem)),
+    );
     let changed = !files::read_text(&file).is_ok_and(|saved| *saved == certificates);
     if changed {
         files::write_public(&file, &certificates)?;
@@ -136,6 +171,10 @@ fn save_ca(config: &PortConfig, settings: &Settings) -> Result<bool> {
 
 fn only_certificates(pem: &str) -> String {
     const END: &str = "-----END CERTIFICATE-----\n";
-    let blocks = pem.split_inclusive(END).filter(|block| block.ends_with(END));
-    blocks.filter_map(|block| block.get(block.rfind("-----BEGIN CERTIFICATE-----")?..)).collect()
+    let blocks = pem
+        .split_inclusive(END)
+        .filter(|block| block.ends_with(END));
+    blocks
+        .filter_map(|block| block.get(block.rfind("-----BEGIN CERTIFICATE-----")?..))
+        .collect()
 }

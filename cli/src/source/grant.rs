@@ -43,8 +43,17 @@ pub struct Arguments {
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
-    let Arguments { cluster, workload, paths, role, require_enforced, images, token_period, direct, auth_path } =
-        arguments;
+    let Arguments {
+        cluster,
+        workload,
+        paths,
+        role,
+        require_enforced,
+        images,
+        token_period,
+        direct,
+        auth_path,
+    } = arguments;
     ensure!(
         !direct || role.is_some() || workload.only().is_some(),
         "in direct mode a pod reads under one role, so a list or a pattern needs --role, which its pods then name"
@@ -76,7 +85,10 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
             None => "not activated yet".into(),
         },
     };
-    say!("{workload} in {cluster} ({known_as}) may read, under the store role {}:", granted.store_role);
+    say!(
+        "{workload} in {cluster} ({known_as}) may read, under the store role {}:",
+        granted.store_role
+    );
     for path in &granted.paths {
         say!("  {path}");
     }
@@ -87,13 +99,24 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         say!("Within 5 s the Ports use it for these paths, beside each workload's own role.");
     }
     if granted.workloads != workload.patterns() {
-        say!("These workloads share the role, and so all of its paths: {}", granted.workloads.join(", "));
+        say!(
+            "These workloads share the role, and so all of its paths: {}",
+            granted.workloads.join(", ")
+        );
     }
-    let example =
-        paths.iter().map(|path| path.as_str().replace("/+", "/NAME").replace('*', "NAME")).collect::<Vec<_>>();
-    let namespace = Vec::from_iter(workload.namespaces.iter().map(|it| it.replace('*', "NAME"))).join(" ");
-    say!("\nNext, in the cluster:\n  kubectl label namespace {namespace} cloudtaser.io/inject=true --overwrite");
-    say!("Then annotate the pod template:\n  {INJECT}: \"true\"\n  {SECRET_PATHS}: {}", json!(example.join(",")));
+    let example = paths
+        .iter()
+        .map(|path| path.as_str().replace("/+", "/NAME").replace('*', "NAME"))
+        .collect::<Vec<_>>();
+    let namespace =
+        Vec::from_iter(workload.namespaces.iter().map(|it| it.replace('*', "NAME"))).join(" ");
+    say!(
+        "\nNext, in the cluster:\n  kubectl label namespace {namespace} cloudtaser.io/inject=true --overwrite"
+    );
+    say!(
+        "Then annotate the pod template:\n  {INJECT}: \"true\"\n  {SECRET_PATHS}: {}",
+        json!(example.join(","))
+    );
     if role != workload.default_role() {
         say!("  {ROLE}: \"{role}\"");
     }
@@ -102,12 +125,17 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
 
 fn token_period(text: &str) -> Result<u64> {
     let seconds = humantime::parse_duration(trim(text)).map_or(0, |time| time.as_secs());
-    ensure!((5..=32 * 86400).contains(&seconds), "write a time from 5s to 32d, such as 4h");
+    ensure!(
+        (5..=32 * 86400).contains(&seconds),
+        "write a time from 5s to 32d, such as 4h"
+    );
     Ok(seconds)
 }
 
 fn image(text: &str) -> Result<String> {
-    let (image, is_allowed) = (trim(text), |c: char| c.is_ascii_alphanumeric() || "._-/:@[]*".contains(c));
+    let (image, is_allowed) = (trim(text), |c: char| {
+        c.is_ascii_alphanumeric() || "._-/:@[]*".contains(c)
+    });
     ensure!(
         !image.is_empty() && image.len() <= 512 && image.chars().all(is_allowed),
         "write it like example/web:4 or example/web@sha256:…"

@@ -4,7 +4,9 @@ use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
 use cloudtaser_host::output::{say_json, say_table};
 use cloudtaser_host::say;
-use cloudtaser_protocol::{Grantees, Label, PathPattern, RoleName, SHARED_ROLE_PREFIX, SecretPath, Workload};
+use cloudtaser_protocol::{
+    Grantees, Label, PathPattern, RoleName, SHARED_ROLE_PREFIX, SecretPath, Workload,
+};
 use cloudtaser_registry::SharedGrant;
 use cloudtaser_store::Granted;
 use serde::Serialize;
@@ -59,7 +61,12 @@ struct Outcome {
 pub async fn run(host: &Host, command: Command) -> Result<()> {
     let session = host.as_admin()?;
     match command {
-        Command::List { cluster, workload, path, json } => {
+        Command::List {
+            cluster,
+            workload,
+            path,
+            json,
+        } => {
             if let Some(cluster) = &cluster {
                 host.known_cluster(&session, cluster).await?;
             }
@@ -67,11 +74,23 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
             if let Some(path) = &path
                 && let Ok(mount) = session.store.mount_of(&session.token, path.as_str()).await
             {
-                mount.check(path.as_str()).map_err(|error| anyhow::anyhow!("{path} is never delivered: {error}"))?;
+                mount
+                    .check(path.as_str())
+                    .map_err(|error| anyhow::anyhow!("{path} is never delivered: {error}"))?;
             }
-            let mut grants = session.store.grants(&session.token, cluster.as_ref()).await?;
-            grants.retain(|grant| workload.as_ref().is_none_or(|workload| grant.admits(&workload.to_string())));
-            grants.retain(|grant| path.as_ref().is_none_or(|path| grant.may_read(path.as_str())));
+            let mut grants = session
+                .store
+                .grants(&session.token, cluster.as_ref())
+                .await?;
+            grants.retain(|grant| {
+                workload
+                    .as_ref()
+                    .is_none_or(|workload| grant.admits(&workload.to_string()))
+            });
+            grants.retain(|grant| {
+                path.as_ref()
+                    .is_none_or(|path| grant.may_read(path.as_str()))
+            });
             if json {
                 return say_json(&grants);
             }
@@ -79,7 +98,10 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
         }
         Command::Remove(removal) => {
             host.known_cluster(&session, &removal.cluster).await?;
-            let outcome = session.registry().locked(remove(&session, &removal)).await??;
+            let outcome = session
+                .registry()
+                .locked(remove(&session, &removal))
+                .await??;
             if removal.json {
                 return say_json(&outcome);
             }
@@ -93,23 +115,60 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
 }
 
 async fn remove(session: &Session, removal: &Removal) -> Result<Outcome> {
-    let (Removal { cluster, workload, paths, role, .. }, Session { store, token, .. }) = (removal, session);
+    let (
+        Removal {
+            cluster,
+            workload,
+            paths,
+            role,
+            ..
+        },
+        Session { store, token, .. },
+    ) = (removal, session);
     // Undoing a list takes no private grant from its members.
-    let role = role.clone().or_else(|| workload.only().is_none().then(|| workload.default_role()));
+    let role = role
+        .clone()
+        .or_else(|| workload.only().is_none().then(|| workload.default_role()));
     let (name, patterns) = (workload.to_string(), workload.patterns());
-    let names_one = |grant: &Granted| patterns.iter().any(|pattern| grant.workloads.contains(pattern));
+    let names_one = |grant: &Granted| {
+        patterns
+            .iter()
+            .any(|pattern| grant.workloads.contains(pattern))
+    };
     let mut grants = store.grants(token, Some(cluster)).await?;
-    grants.retain(|grant| names_one(grant) && role.as_ref().is_none_or(|it| it.to_string() == grant.role));
+    grants.retain(|grant| {
+        names_one(grant) && role.as_ref().is_none_or(|it| it.to_string() == grant.role)
+    });
     // A slip of the finger must not pass for a revocation.
-    let only = workload.only().map(|only| format!(" --workload {only}")).unwrap_or_default();
-    let see = format!("Nothing was changed. See: cloudtaser-cli source grants list {cluster}{only}");
-    ensure!(!grants.is_empty(), "no such grant names {name} in {cluster}. {see}");
-    if let Some(path) = paths.iter().find(|path| !grants.iter().any(|grant| grant.paths.contains(&path.to_string()))) {
+    let only = workload
+        .only()
+        .map(|only| format!(" --workload {only}"))
+        .unwrap_or_default();
+    let see =
+        format!("Nothing was changed. See: cloudtaser-cli source grants list {cluster}{only}");
+    ensure!(
+        !grants.is_empty(),
+        "no such grant names {name} in {cluster}. {see}"
+    );
+    if let Some(path) = paths.iter().find(|path| {
+        !grants
+            .iter()
+            .any(|grant| grant.paths.contains(&path.to_string()))
+    }) {
         bail!("no policy that `source grant` wrote gives {name} {path}, spelt that way. {see}");
     }
-    grants.retain(|grant| paths.is_empty() || paths.iter().any(|path| grant.paths.contains(&path.to_string())));
+    grants.retain(|grant| {
+        paths.is_empty()
+            || paths
+                .iter()
+                .any(|path| grant.paths.contains(&path.to_string()))
+    });
     let has_others = |grant: &&Granted| grant.workloads.iter().any(|it| !patterns.contains(it));
-    if let Some(shared) = grants.iter().find(has_others).filter(|_| !paths.is_empty() && role.is_none()) {
+    if let Some(shared) = grants
+        .iter()
+        .find(has_others)
+        .filter(|_| !paths.is_empty() && role.is_none())
+    {
         bail!(
             "{} share the role {role}, and all would lose the path, so nothing was changed. To go ahead, add --role {role}",
             shared.workloads.join(", "),
@@ -119,21 +178,47 @@ async fn remove(session: &Session, removal: &Removal) -> Result<Outcome> {
     let mut removed = Vec::new();
     for grant in grants {
         if paths.is_empty() {
-            let workloads = Vec::from_iter(patterns.iter().filter(|it| grant.workloads.contains(it)).cloned());
+            let workloads = Vec::from_iter(
+                patterns
+                    .iter()
+                    .filter(|it| grant.workloads.contains(it))
+                    .cloned(),
+            );
             for workload in &workloads {
-                store.remove_workload(token, cluster, &grant, workload).await?;
+                store
+                    .remove_workload(token, cluster, &grant, workload)
+                    .await?;
             }
             removed.push(Granted { workloads, ..grant });
         } else {
             let paths = store.remove_paths(token, &grant, paths).await?;
-            removed.push(Granted { paths, denied_paths: Vec::new(), other_policies: Vec::new(), ..grant });
+            removed.push(Granted {
+                paths,
+                denied_paths: Vec::new(),
+                other_policies: Vec::new(),
+                ..grant
+            });
         }
     }
     let mut remaining = store.grants(token, Some(cluster)).await?;
-    let shared = remaining.iter().filter(|grant| grant.role.starts_with(SHARED_ROLE_PREFIX));
-    let notes =
-        shared.map(|it| (it.role.clone(), SharedGrant { workloads: it.workloads.clone(), paths: it.paths.clone() }));
-    session.registry().update_cluster(cluster, |record| record.shared_grants = notes.clone().collect()).await?;
+    let shared = remaining
+        .iter()
+        .filter(|grant| grant.role.starts_with(SHARED_ROLE_PREFIX));
+    let notes = shared.map(|it| {
+        (
+            it.role.clone(),
+            SharedGrant {
+                workloads: it.workloads.clone(),
+                paths: it.paths.clone(),
+            },
+        )
+    });
+    session
+        .registry()
+        .update_cluster(cluster, |record| {
+            record.shared_grants = notes.clone().collect()
+        })
+        .await?;
     remaining.retain(|grant| patterns.iter().any(|pattern| grant.admits(pattern)));
     Ok(Outcome { removed, remaining })
 }
@@ -145,10 +230,19 @@ fn show(grants: &[Granted], if_none: &str) {
     let mut rows = Vec::new();
     for grant in grants {
         let denied = grant.denied_paths.iter().map(|path| format!("not {path}"));
-        let others = grant.other_policies.iter().map(|name| format!("whatever the policy {name} allows"));
+        let others = grant
+            .other_policies
+            .iter()
+            .map(|name| format!("whatever the policy {name} allows"));
         for path in grant.paths.iter().cloned().chain(denied).chain(others) {
             let row = |workload: &String| {
-                [grant.cluster.clone(), workload.clone(), grant.role.clone(), path.clone(), grant.demands.to_string()]
+                [
+                    grant.cluster.clone(),
+                    workload.clone(),
+                    grant.role.clone(),
+                    path.clone(),
+                    grant.demands.to_string(),
+                ]
             };
             rows.extend(grant.workloads.iter().map(row));
         }

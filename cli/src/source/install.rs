@@ -56,7 +56,16 @@ pub struct ApplyArguments {
 }
 
 pub fn run(config_file: &Path, arguments: Arguments) -> Result<()> {
-    let Arguments { part, kind, dry_run, release_url, release_key, version, allow_downgrade, change } = arguments;
+    let Arguments {
+        part,
+        kind,
+        dry_run,
+        release_url,
+        release_key,
+        version,
+        allow_downgrade,
+        change,
+    } = arguments;
     ensure!(
         kind == Kind::Linux,
         "--type=kubernetes is not supported: the Port and the relay run as systemd services. Use --type=linux"
@@ -66,23 +75,45 @@ pub fn run(config_file: &Path, arguments: Arguments) -> Result<()> {
         "this only handles the Port whose settings are {DEFAULT_PATH}. Leave out --config and CLOUDTASER_PORT_CONFIG"
     );
     let (url, keys) = (url(release_url)?, keys(&release_key)?);
-    let script = Script { part, url: &url, keys: &keys, version, allow_downgrade, change: &change }.render()?;
+    let script = Script {
+        part,
+        url: &url,
+        keys: &keys,
+        version,
+        allow_downgrade,
+        change: &change,
+    }
+    .render()?;
     if dry_run {
-        return io::stdout().write_all(script.as_bytes()).context("cannot print the script");
+        return io::stdout()
+            .write_all(script.as_bytes())
+            .context("cannot print the script");
     }
     Err(Command::new("/bin/sh").args(["-c", &script]).exec()).context("cannot run /bin/sh")
 }
 
 /// The script has verified this program and the one beside it.
-pub fn apply(ApplyArguments { part, release_url, change }: ApplyArguments) -> Result<()> {
+pub fn apply(
+    ApplyArguments {
+        part,
+        release_url,
+        change,
+    }: ApplyArguments,
+) -> Result<()> {
     change.check_for(part)?;
     let installation = Installation::open(part)?;
     // From here, a lost terminal or a Ctrl-C must not leave the host between two releases.
-    let _caught = [signal(SignalKind::hangup())?, signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+    let _caught = [
+        signal(SignalKind::hangup())?,
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    ];
     if change.remove || change.purge {
         return installation.remove(change.purge);
     }
-    let mut stamp = stamp::own().context("this program is not from a release. Use `source install`")?.clone();
+    let mut stamp = stamp::own()
+        .context("this program is not from a release. Use `source install`")?
+        .clone();
     // A host that installed from a mirror upgrades from there. A folder is likely to be gone by then.
     if release_url.starts_with("http") {
         stamp.url = release_url;
@@ -91,14 +122,24 @@ pub fn apply(ApplyArguments { part, release_url, change }: ApplyArguments) -> Re
 }
 
 fn url(given: Option<String>) -> Result<String> {
-    let url = given.or_else(|| Some(stamp::own()?.url.clone())).context(FROM_SOURCE)?;
+    let url = given
+        .or_else(|| Some(stamp::own()?.url.clone()))
+        .context(FROM_SOURCE)?;
     match trim(&url) {
-        url if ["https://", "http://", "file:///"].iter().any(|start| url.starts_with(start)) => Ok(url.into()),
+        url if ["https://", "http://", "file:///"]
+            .iter()
+            .any(|start| url.starts_with(start)) =>
+        {
+            Ok(url.into())
+        }
         url if !url.starts_with('/') && !Path::new(url).is_dir() => {
             bail!("--release-url takes an https:// URL or a folder")
         }
         // The script may be run from anywhere.
-        folder => Ok(std::path::absolute(folder)?.to_str().context("the folder's name is not UTF-8")?.into()),
+        folder => Ok(std::path::absolute(folder)?
+            .to_str()
+            .context("the folder's name is not UTF-8")?
+            .into()),
     }
 }
 
@@ -107,10 +148,10 @@ fn keys(given: &[PathBuf]) -> Result<Vec<PublicKey>> {
         return Ok(stamp::own().context(FROM_SOURCE)?.keys.clone());
     }
     let read = |file: &PathBuf| {
-        PublicKey::all_from_pem(&files::read_text(file)?).with_context(|| format!("cannot use {}", file.display()))
+        PublicKey::all_from_pem(&files::read_text(file)?)
+            .with_context(|| format!("cannot use {}", file.display()))
     };
     Ok(given.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
 }
 
-const FROM_SOURCE: &str =
-    "this program was built from source, and knows no release. Pass --release-url URL and --release-key PEM_FILE";
+const FROM_SOURCE: &str = "this program was built from source, and knows no release. Pass --release-url URL and --release-key PEM_FILE";

@@ -32,10 +32,21 @@ pub struct Arguments {
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
-    let Arguments { name, replace, expires_in, wait } = arguments;
-    ensure!(!expires_in.is_zero() && *expires_in <= MAX_LIFETIME, "--expires-in must be over zero and at most 7days");
+    let Arguments {
+        name,
+        replace,
+        expires_in,
+        wait,
+    } = arguments;
+    ensure!(
+        !expires_in.is_zero() && *expires_in <= MAX_LIFETIME,
+        "--expires-in must be over zero and at most 7days"
+    );
     let one_time_key = SecretKey::generate();
-    let open = OpenIntroduction { key: one_time_key.public(), expires_at: Timestamp::now() + *expires_in };
+    let open = OpenIntroduction {
+        key: one_time_key.public(),
+        expires_at: Timestamp::now() + *expires_in,
+    };
 
     let issue = |record: &mut ClusterRecord| {
         if let Some(cluster) = record.cluster.as_ref().filter(|_| !replace) {
@@ -52,19 +63,33 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     };
     let session = host.as_port_or_admin().await?;
     let roster = session.registry().roster().await?;
-    ensure!(!roster.relays.is_empty(), "no relay is listed yet. `{}` prints the first step", host.command("bootstrap"));
+    ensure!(
+        !roster.relays.is_empty(),
+        "no relay is listed yet. `{}` prints the first step",
+        host.command("bootstrap")
+    );
     let before = session.registry().update_cluster(&name, issue).await??;
 
-    note!("The token for {name} works once, until {:.0}. Whoever has it can take that name.", open.expires_at);
+    note!(
+        "The token for {name} works once, until {:.0}. Whoever has it can take that name.",
+        open.expires_at
+    );
     if before.introduction.is_some() {
         note!("The token printed before this one no longer works.");
     }
     if before.cluster.is_some() {
         note!("The present {name} is served until the token is used.");
     }
-    let token = Introduction { cluster: name.clone(), roster, one_time_key }.to_token();
+    let token = Introduction {
+        cluster: name.clone(),
+        roster,
+        one_time_key,
+    }
+    .to_token();
     writeln!(io::stdout(), "{}", *token).context("cannot print the token")?;
-    note!("\nNext, where kubectl reaches the cluster, run this and paste the token:\n  cloudtaser-cli target activate");
+    note!(
+        "\nNext, where kubectl reaches the cluster, run this and paste the token:\n  cloudtaser-cli target activate"
+    );
     if wait {
         let key = wait_until_used(session, &name, &open).await?;
         note!(
@@ -75,15 +100,28 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-async fn wait_until_used(mut session: Session, name: &Label, open: &OpenIntroduction) -> Result<PublicKey> {
+async fn wait_until_used(
+    mut session: Session,
+    name: &Label,
+    open: &OpenIntroduction,
+) -> Result<PublicKey> {
     loop {
         session.keep_alive().await?;
         let record = session.registry().cluster(name).await?;
-        if let Some(cluster) = record.cluster.filter(|cluster| cluster.introduced_by == open.key) {
+        if let Some(cluster) = record
+            .cluster
+            .filter(|cluster| cluster.introduced_by == open.key)
+        {
             return Ok(cluster.identity.key);
         }
-        ensure!(record.introduction.as_ref() == Some(open), "a later `source introduce {name}` replaced this token");
-        ensure!(Timestamp::now() <= open.expires_at, "the token expired unused. Run this command again");
+        ensure!(
+            record.introduction.as_ref() == Some(open),
+            "a later `source introduce {name}` replaced this token"
+        );
+        ensure!(
+            Timestamp::now() <= open.expires_at,
+            "the token expired unused. Run this command again"
+        );
         tokio::time::sleep(WAIT_POLL).await;
     }
 }

@@ -49,7 +49,8 @@ impl Planned {
     async fn open(&self, host: &Host) -> Result<(Plan, Session, Label, Door)> {
         let (plan, session) = (self.file.load()?, host.as_admin()?);
         let cluster = self.cluster.clone().or(plan.cluster.clone());
-        let cluster = cluster.context("the plan was made before the cluster was introduced. Pass --cluster NAME")?;
+        let cluster = cluster
+            .context("the plan was made before the cluster was introduced. Pass --cluster NAME")?;
         let door = match &plan.auth_path {
             Some(mount) => Door::direct(&session, &cluster, Some(mount.parse()?)).await?,
             None => Door::Port(host.known_cluster(&session, &cluster).await?.into()),
@@ -58,12 +59,26 @@ impl Planned {
     }
 
     fn command(&self, host: &Host, name: &str) -> String {
-        let cluster = self.cluster.as_ref().map(|name| format!(" --cluster {name}")).unwrap_or_default();
-        host.command(&format!("{name} {}{cluster}", shell_word(&self.file.plan.to_string_lossy())))
+        let cluster = self
+            .cluster
+            .as_ref()
+            .map(|name| format!(" --cluster {name}"))
+            .unwrap_or_default();
+        host.command(&format!(
+            "{name} {}{cluster}",
+            shell_word(&self.file.plan.to_string_lossy())
+        ))
     }
 }
 
-pub async fn apply(host: &Host, Apply { planned, require_enforced, dry_run }: Apply) -> Result<()> {
+pub async fn apply(
+    host: &Host,
+    Apply {
+        planned,
+        require_enforced,
+        dry_run,
+    }: Apply,
+) -> Result<()> {
     let (plan, session, cluster, door) = planned.open(host).await?;
     ensure!(
         !require_enforced || plan.auth_path.is_none(),
@@ -71,7 +86,10 @@ pub async fn apply(host: &Host, Apply { planned, require_enforced, dry_run }: Ap
     );
     let mut grants = Vec::new();
     for (account, fields) in plan.needs()? {
-        let paths = fields.keys().map(|path| path.parse()).collect::<Result<Vec<PathPattern>, _>>()?;
+        let paths = fields
+            .keys()
+            .map(|path| path.parse())
+            .collect::<Result<Vec<PathPattern>, _>>()?;
         for path in &paths {
             check_mount(&session, path).await?;
         }
@@ -79,16 +97,29 @@ pub async fn apply(host: &Host, Apply { planned, require_enforced, dry_run }: Ap
     }
     for (account, paths) in &grants {
         let (grantees, role) = (&account.into(), &account.default_role());
-        let grant =
-            Grant { cluster: &cluster, grantees, role, paths, require_enforced, images: &[], token_period: None };
+        let grant = Grant {
+            cluster: &cluster,
+            grantees,
+            role,
+            paths,
+            require_enforced,
+            images: &[],
+            token_period: None,
+        };
         if !dry_run {
             door.grant(&session, &grant).await?;
         }
         let verb = if dry_run { "would get" } else { "may read" };
-        say!("{account} {verb} {}", Vec::from_iter(paths.iter().map(PathPattern::as_str)).join(", "));
+        say!(
+            "{account} {verb} {}",
+            Vec::from_iter(paths.iter().map(PathPattern::as_str)).join(", ")
+        );
     }
     if !dry_run {
-        say!("\nMade {} in {cluster}. Next, once the values are in the store:", counted(grants.len(), "grant"));
+        say!(
+            "\nMade {} in {cluster}. Next, once the values are in the store:",
+            counted(grants.len(), "grant")
+        );
         say!("  {}", planned.command(host, "verify-plan"));
     }
     Ok(())
@@ -98,7 +129,10 @@ pub async fn verify(host: &Host, Verify { planned, json }: Verify) -> Result<()>
     let (plan, session, cluster, door) = planned.open(host).await?;
     let (needs, mut wanted, mut checks) = (plan.needs()?, Fields::new(), Vec::new());
     for (path, fields) in needs.values().flatten() {
-        wanted.entry(path.clone()).or_default().extend(fields.clone());
+        wanted
+            .entry(path.clone())
+            .or_default()
+            .extend(fields.clone());
     }
     for (path, fields) in &wanted {
         checks.push(check_path(&session, path, fields).await?);
@@ -110,7 +144,12 @@ pub async fn verify(host: &Host, Verify { planned, json }: Verify) -> Result<()>
     for (account, fields) in &needs {
         let own = match &door {
             Door::Port(_) => None,
-            Door::Direct(mount) => session.store.direct_grant(&session.token, mount, &account.default_role()).await?,
+            Door::Direct(mount) => {
+                session
+                    .store
+                    .direct_grant(&session.token, mount, &account.default_role())
+                    .await?
+            }
         };
         checks.push(check_grant(
             account,
@@ -128,40 +167,78 @@ pub async fn verify(host: &Host, Verify { planned, json }: Verify) -> Result<()>
 }
 
 async fn check_path(session: &Session, path: &str, fields: &BTreeSet<String>) -> Result<Check> {
-    const COPY: &str = "Write it with `bao kv put`, or pipe `target export-secrets` into `source import-secrets`.";
-    Ok(match session.store.read_secret(&session.token, path, Part::KeyValue).await {
-        Ok(Some(stored)) => {
-            match Vec::from_iter(fields.iter().filter(|it| !stored.fields.contains_key(*it)).map(String::as_str)) {
-                missing if missing.is_empty() => Check::ok(path, format!("has its {}", counted(fields.len(), "field"))),
-                missing => {
-                    Check::failed(path, format!("lacks {}", missing.join(", ")), "Add each with `bao kv patch`.")
+    const COPY: &str =
+        "Write it with `bao kv put`, or pipe `target export-secrets` into `source import-secrets`.";
+    Ok(
+        match session
+            .store
+            .read_secret(&session.token, path, Part::KeyValue)
+            .await
+        {
+            Ok(Some(stored)) => {
+                match Vec::from_iter(
+                    fields
+                        .iter()
+                        .filter(|it| !stored.fields.contains_key(*it))
+                        .map(String::as_str),
+                ) {
+                    missing if missing.is_empty() => {
+                        Check::ok(path, format!("has its {}", counted(fields.len(), "field")))
+                    }
+                    missing => Check::failed(
+                        path,
+                        format!("lacks {}", missing.join(", ")),
+                        "Add each with `bao kv patch`.",
+                    ),
                 }
             }
-        }
-        Ok(None) => Check::warning(path, "is not checked, since a read would mint credentials", ""),
-        Err(error @ ReadError::NeedsData(_)) => Check::failed(path, error, "Use that path."),
-        Err(ReadError::Store(error @ (StoreError::NotFound | StoreError::Deleted))) => Check::failed(path, error, COPY),
-        Err(ReadError::Store(StoreError::Denied)) => {
-            Check::failed(path, "is in no mount that this token may read", "See: bao secrets list")
-        }
-        Err(ReadError::Store(error)) => return Err(error.into()),
-    })
+            Ok(None) => Check::warning(
+                path,
+                "is not checked, since a read would mint credentials",
+                "",
+            ),
+            Err(error @ ReadError::NeedsData(_)) => Check::failed(path, error, "Use that path."),
+            Err(ReadError::Store(error @ (StoreError::NotFound | StoreError::Deleted))) => {
+                Check::failed(path, error, COPY)
+            }
+            Err(ReadError::Store(StoreError::Denied)) => Check::failed(
+                path,
+                "is in no mount that this token may read",
+                "See: bao secrets list",
+            ),
+            Err(ReadError::Store(error)) => return Err(error.into()),
+        },
+    )
 }
 
-fn check_grant<'a>(account: &Workload, needs: &Fields, all: impl Iterator<Item = &'a Granted>, apply: &str) -> Check {
+fn check_grant<'a>(
+    account: &Workload,
+    needs: &Fields,
+    all: impl Iterator<Item = &'a Granted>,
+    apply: &str,
+) -> Check {
     let (name, own_role) = (account.to_string(), account.default_role().to_string());
-    let usable = all.filter(|it| (it.role == own_role || it.role.starts_with(SHARED_ROLE_PREFIX)) && it.admits(&name));
+    let usable = all.filter(|it| {
+        (it.role == own_role || it.role.starts_with(SHARED_ROLE_PREFIX)) && it.admits(&name)
+    });
     let usable = Vec::from_iter(usable);
-    let denied = needs.keys().filter(|path| !usable.iter().any(|grant| grant.may_read(path)));
+    let denied = needs
+        .keys()
+        .filter(|path| !usable.iter().any(|grant| grant.may_read(path)));
     match Vec::from_iter(denied.map(String::as_str)) {
-        denied if !denied.is_empty() => {
-            Check::failed(name, format!("has no grant for {}", denied.join(", ")), format!("Run: {apply}"))
-        }
+        denied if !denied.is_empty() => Check::failed(
+            name,
+            format!("has no grant for {}", denied.join(", ")),
+            format!("Run: {apply}"),
+        ),
         _ if usable.iter().any(|grant| !grant.other_policies.is_empty()) => Check::warning(
             name,
             "has a policy that another tool wrote, which is not checked",
             "See: bao policy read NAME",
         ),
-        _ => Check::ok(name, format!("may read its {}", counted(needs.len(), "path"))),
+        _ => Check::ok(
+            name,
+            format!("may read its {}", counted(needs.len(), "path")),
+        ),
     }
 }

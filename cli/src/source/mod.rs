@@ -113,7 +113,11 @@ pub async fn run(Arguments { host, command }: Arguments) -> Result<()> {
 impl Host {
     /// A `source` command that works on the same Port when it is pasted.
     fn command(&self, words: &str) -> String {
-        format!("{}cloudtaser-cli source {words}{}", sudo(), self.config_option())
+        format!(
+            "{}cloudtaser-cli source {words}{}",
+            sudo(),
+            self.config_option()
+        )
     }
 
     fn config_option(&self) -> String {

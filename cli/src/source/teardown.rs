@@ -45,7 +45,10 @@ pub async fn run(host: &Host, Arguments { dry_run, yes, json }: Arguments) -> Re
     } else if removed {
         say!("\nRemoved. Each Port still has its key, settings and audit log, until it is purged.");
     }
-    ensure!(removed == wanted, "nothing was removed. To go ahead without being asked, pass --yes");
+    ensure!(
+        removed == wanted,
+        "nothing was removed. To go ahead without being asked, pass --yes"
+    );
     Ok(())
 }
 
@@ -56,6 +59,11 @@ fn describe(footprint: &Footprint, address: &str) -> String {
     }];
     lines.extend(footprint.ours.iter().map(|path| format!("  {path}")));
     lines.extend((!footprint.kept.is_empty()).then(|| "To be kept:".into()));
-    lines.extend(footprint.kept.iter().map(|kept| format!("  {}: {}", kept.path, kept.reason)));
+    lines.extend(
+        footprint
+            .kept
+            .iter()
+            .map(|kept| format!("  {}: {}", kept.path, kept.reason)),
+    );
     Vec::from_iter(lines.iter().map(|line| printable(line))).join("\n")
 }

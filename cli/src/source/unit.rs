@@ -23,13 +23,22 @@ pub struct Unit {
 
 impl Unit {
     pub async fn ask(name: String) -> Result<Self> {
-        let answer = tokio::time::timeout(DEADLINE, Self::read(name)).await.map_err(Into::into).flatten();
+        let answer = tokio::time::timeout(DEADLINE, Self::read(name))
+            .await
+            .map_err(Into::into)
+            .flatten();
         answer.context("cannot ask systemd over D-Bus")
     }
 
     async fn read(name: String) -> Result<Self> {
         let bus = Connection::system().await?;
-        let manager = Proxy::new(&bus, SYSTEMD, "/org/freedesktop/systemd1", format!("{SYSTEMD}.Manager")).await?;
+        let manager = Proxy::new(
+            &bus,
+            SYSTEMD,
+            "/org/freedesktop/systemd1",
+            format!("{SYSTEMD}.Manager"),
+        )
+        .await?;
         let reply = manager.call_method("LoadUnit", &name).await?.body();
         let path: ObjectPath<'_> = reply.deserialize()?;
         let unit = Proxy::new(&bus, SYSTEMD, &path, format!("{SYSTEMD}.Unit")).await?;

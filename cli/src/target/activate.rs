@@ -49,12 +49,25 @@ struct Link {
 pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     let introduction = read_introduction(&arguments)?;
     let name = &introduction.cluster;
-    let (api, namespace) = (&cluster.api, cluster.operator_namespace(&arguments.operator).await);
-    let link = Link { links: Api::all(api.clone()), name: namespace.parse()?, timeout: *arguments.timeout };
+    let (api, namespace) = (
+        &cluster.api,
+        cluster.operator_namespace(&arguments.operator).await,
+    );
+    let link = Link {
+        links: Api::all(api.clone()),
+        name: namespace.parse()?,
+        timeout: *arguments.timeout,
+    };
     let before = link.with_cluster_key().await?;
     let status = before.status.clone().unwrap_or_default();
-    let introduced_as = status.accepted.filter(|_| before.is(INTRODUCED)).map(|accepted| accepted.cluster);
-    if let Some(other) = introduced_as.as_ref().filter(|other| *other != name.as_str() && !arguments.rename) {
+    let introduced_as = status
+        .accepted
+        .filter(|_| before.is(INTRODUCED))
+        .map(|accepted| accepted.cluster);
+    if let Some(other) = introduced_as
+        .as_ref()
+        .filter(|other| *other != name.as_str() && !arguments.rename)
+    {
         bail!(
             "this cluster is introduced as {}, and the token is for {name}. Nothing was changed.\n  \
              Check `kubectl config current-context`, or pass --rename.",
@@ -65,9 +78,19 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     let discovery = public_document(api, "/.well-known/openid-configuration").await?;
     let binding = introduction.bind(&ClusterIdentity {
         key: status.cluster_key.parse()?,
-        issuer: discovery.get("issuer").and_then(Value::as_str).context("the API server names no token issuer")?.into(),
-        signing_keys: public_document(api, cloudtaser_kube_api::SIGNING_KEYS).await?.to_string(),
-        operator: format!("system:serviceaccount:{}:{}", link.name, cloudtaser_kube_api::OPERATOR_ACCOUNT),
+        issuer: discovery
+            .get("issuer")
+            .and_then(Value::as_str)
+            .context("the API server names no token issuer")?
+            .into(),
+        signing_keys: public_document(api, cloudtaser_kube_api::SIGNING_KEYS)
+            .await?
+            .to_string(),
+        operator: format!(
+            "system:serviceaccount:{}:{}",
+            link.name,
+            cloudtaser_kube_api::OPERATOR_ACCOUNT
+        ),
     })?;
     let interrupted = daemon::stop_requested()?;
     link.set_binding(Some(binding.to_text())).await?;
@@ -105,9 +128,14 @@ fn read_introduction(arguments: &Arguments) -> Result<Introduction> {
     let token = match (&arguments.token_file, std::env::var(TOKEN_VARIABLE)) {
         (Some(file), _) => secret_input::from_file(file)?,
         (None, Ok(token)) if !token.is_empty() => token.into(),
-        _ => secret_input::ask("Introduction token: ", |token| Introduction::from_token(token).is_ok())?,
+        _ => secret_input::ask("Introduction token: ", |token| {
+            Introduction::from_token(token).is_ok()
+        })?,
     };
-    ensure!(!trim(&token).is_empty(), "no token is given. On the EU host: cloudtaser-cli source introduce NAME");
+    ensure!(
+        !trim(&token).is_empty(),
+        "no token is given. On the EU host: cloudtaser-cli source introduce NAME"
+    );
     Ok(Introduction::from_token(&token)?)
 }
 
@@ -119,19 +147,28 @@ async fn public_document(api: &Client, path: &str) -> Result<Value> {
 
 impl Link {
     async fn get(&self) -> Result<Option<CloudTaserLink>> {
-        call(self.links.get_opt(self.name.as_str())).await.context("cannot read the CloudTaserLink")
+        call(self.links.get_opt(self.name.as_str()))
+            .await
+            .context("cannot read the CloudTaserLink")
     }
 
     async fn set_binding(&self, binding: Option<String>) -> Result<()> {
         let patch = Patch::Merge(json!({ "spec": { "binding": binding } }));
-        let written = call(self.links.patch(self.name.as_str(), &PatchParams::default(), &patch)).await;
+        let written = call(
+            self.links
+                .patch(self.name.as_str(), &PatchParams::default(), &patch),
+        )
+        .await;
         written.map(drop).context("cannot write the CloudTaserLink")
     }
 
     /// An operator that was only just installed needs a moment to publish its key.
     async fn with_cluster_key(&self) -> Result<CloudTaserLink> {
         let (name, started) = (&self.name, Instant::now());
-        if call(self.links.list_metadata(&Default::default())).await.is_err_and(|error| error.status == Some(404)) {
+        if call(self.links.list_metadata(&Default::default()))
+            .await
+            .is_err_and(|error| error.status == Some(404))
+        {
             bail!(
                 "CloudTaser is not installed in this cluster. Check `kubectl config current-context`, or install the operator"
             );
@@ -153,19 +190,39 @@ impl Link {
         let mut told = String::new();
         loop {
             let link = self.get().await?.filter(|link| link.spec.binding == text);
-            let link = link.context("something else changed the CloudTaserLink meanwhile. Run this command again")?;
+            let link = link.context(
+                "something else changed the CloudTaserLink meanwhile. Run this command again",
+            )?;
             let late = started.elapsed() > self.timeout;
             let fault = link.condition(INTRODUCED).filter(|_| !link.is(INTRODUCED));
             match fault {
-                Some(fault) if Refusal { reason: fault.reason.clone(), ..Refusal::default() }.ends_introduction() => {
+                Some(fault)
+                    if Refusal {
+                        reason: fault.reason.clone(),
+                        ..Refusal::default()
+                    }
+                    .ends_introduction() =>
+                {
                     bail!("{}", printable(&fault.message));
                 }
-                Some(fault) if late => bail!("no Port has accepted the cluster yet: {}", printable(&fault.message)),
-                None if link.condition(INTRODUCED).is_some_and(|it| it.reason == KNOWN_BY_KEY) => {
-                    bail!("a later `source introduce` has replaced this token. Use the newest one.");
+                Some(fault) if late => bail!(
+                    "no Port has accepted the cluster yet: {}",
+                    printable(&fault.message)
+                ),
+                None if link
+                    .condition(INTRODUCED)
+                    .is_some_and(|it| it.reason == KNOWN_BY_KEY) =>
+                {
+                    bail!(
+                        "a later `source introduce` has replaced this token. Use the newest one."
+                    );
                 }
                 None if link.is(READY) || link.is(INTRODUCED) && late => return Ok(link),
-                None if late => return Err(anyhow!("the operator has not taken up the binding. Check that it runs")),
+                None if late => {
+                    return Err(anyhow!(
+                        "the operator has not taken up the binding. Check that it runs"
+                    ));
+                }
                 Some(fault) if started.elapsed() > QUIET_WAIT && told != fault.message => {
                     told = fault.message.clone();
                     note!("Waiting: {}", printable(&told));

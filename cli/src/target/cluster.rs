@@ -85,15 +85,23 @@ impl Direct {
 
 impl Settings {
     pub fn of(config_map: &ConfigMap) -> Result<Self> {
-        let text = config_map.data.as_ref().and_then(|data| data.get("admission.json"));
-        serde_json::from_str(text.map_or("", String::as_str)).context("the operator's ConfigMap is damaged")
+        let text = config_map
+            .data
+            .as_ref()
+            .and_then(|data| data.get("admission.json"));
+        serde_json::from_str(text.map_or("", String::as_str))
+            .context("the operator's ConfigMap is damaged")
     }
 }
 
 impl Cluster {
     pub async fn connect(options: ClusterOptions) -> Result<Self> {
         let config = kubeconfig::load(options.kubeconfig.clone(), options.context.clone()).await?;
-        Ok(Self { api: kubeconfig::client_for(config.clone())?, config, options })
+        Ok(Self {
+            api: kubeconfig::client_for(config.clone())?,
+            config,
+            options,
+        })
     }
 
     /// A `target` command that works on the same cluster when it is pasted.
@@ -106,22 +114,48 @@ impl Cluster {
     }
 
     fn option_words(&self) -> String {
-        let file =
-            self.options.kubeconfig.iter().map(|it| format!(" --kubeconfig {}", shell_word(&it.to_string_lossy())));
-        file.chain(self.options.context.iter().map(|it| format!(" --context {}", shell_word(it)))).collect()
+        let file = self
+            .options
+            .kubeconfig
+            .iter()
+            .map(|it| format!(" --kubeconfig {}", shell_word(&it.to_string_lossy())));
+        file.chain(
+            self.options
+                .context
+                .iter()
+                .map(|it| format!(" --context {}", shell_word(it))),
+        )
+        .collect()
     }
 
     pub async fn installation(&self, given: &OperatorNamespace) -> Result<Installation> {
-        let absent =
-            || format!("CloudTaser is not installed there. Check the context, or run: {}", self.command("install"));
+        let absent = || {
+            format!(
+                "CloudTaser is not installed there. Check the context, or run: {}",
+                self.command("install")
+            )
+        };
         self.find_installation(given).await?.with_context(absent)
     }
 
-    pub async fn find_installation(&self, given: &OperatorNamespace) -> Result<Option<Installation>> {
+    pub async fn find_installation(
+        &self,
+        given: &OperatorNamespace,
+    ) -> Result<Option<Installation>> {
         let namespace = self.operator_namespace(given).await;
-        let found = call(Api::<ConfigMap>::namespaced(self.api.clone(), &namespace).get_opt(OPERATOR)).await;
-        let Some(found) = found.context("cannot read the operator's ConfigMap")? else { return Ok(None) };
-        let label = |name| found.labels().get(&format!("app.kubernetes.io/{name}")).cloned().unwrap_or_default();
+        let found =
+            call(Api::<ConfigMap>::namespaced(self.api.clone(), &namespace).get_opt(OPERATOR))
+                .await;
+        let Some(found) = found.context("cannot read the operator's ConfigMap")? else {
+            return Ok(None);
+        };
+        let label = |name| {
+            found
+                .labels()
+                .get(&format!("app.kubernetes.io/{name}"))
+                .cloned()
+                .unwrap_or_default()
+        };
         Ok(Some(Installation {
             release: label("instance"),
             version: label("version"),
@@ -133,24 +167,35 @@ impl Cluster {
     pub async fn operator_namespace(&self, given: &OperatorNamespace) -> String {
         match &given.namespace {
             Some(namespace) => namespace.to_string(),
-            None => self.namespace_of_the_webhook().await.unwrap_or_else(|| DEFAULT_NAMESPACE.into()),
+            None => self
+                .namespace_of_the_webhook()
+                .await
+                .unwrap_or_else(|| DEFAULT_NAMESPACE.into()),
         }
     }
 
     async fn namespace_of_the_webhook(&self) -> Option<String> {
-        let found = call(Api::<MutatingWebhookConfiguration>::all(self.api.clone()).get(WEBHOOK)).await.ok()?;
+        let found = call(Api::<MutatingWebhookConfiguration>::all(self.api.clone()).get(WEBHOOK))
+            .await
+            .ok()?;
         Some(found.webhooks?.pop()?.client_config.service?.namespace)
     }
 
     pub async fn uid(&self) -> Option<String> {
-        call(Api::<Namespace>::all(self.api.clone()).get_metadata("kube-system")).await.ok()?.uid()
+        call(Api::<Namespace>::all(self.api.clone()).get_metadata("kube-system"))
+            .await
+            .ok()?
+            .uid()
     }
 
     /// Staging and production tend to have Secrets of the same names.
     pub async fn load_plan(&self, file: &PlanFile) -> Result<Plan> {
         let plan = file.load()?;
-        let is_another =
-            self.uid().await.zip(plan.cluster_uid.as_ref()).is_some_and(|(here, planned)| here != *planned);
+        let is_another = self
+            .uid()
+            .await
+            .zip(plan.cluster_uid.as_ref())
+            .is_some_and(|(here, planned)| here != *planned);
         ensure!(
             !is_another,
             "{} was made for another cluster than {}. Pass --context",

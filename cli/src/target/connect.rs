@@ -54,31 +54,60 @@ pub struct Arguments {
 
 pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     let installation = cluster.find_installation(&arguments.operator).await?;
-    let direct = installation.as_ref().and_then(|it| it.settings.direct.as_ref());
+    let direct = installation
+        .as_ref()
+        .and_then(|it| it.settings.direct.as_ref());
     let of_the_chart = direct.map(|direct| direct.auth_path()).transpose()?;
-    let mount = arguments.auth_path.clone().or(of_the_chart.clone()).map_or_else(|| "kubernetes".parse(), Ok)?;
+    let mount = arguments
+        .auth_path
+        .clone()
+        .or(of_the_chart.clone())
+        .map_or_else(|| "kubernetes".parse(), Ok)?;
     // The address never comes from the chart: the cluster must not choose where an admin token goes.
     let settings = arguments.store.settings(None)?;
-    ensure!(settings.namespace.is_none(), "direct mode uses only the store's root namespace. Unset BAO_NAMESPACE");
+    ensure!(
+        settings.namespace.is_none(),
+        "direct mode uses only the store's root namespace. Unset BAO_NAMESPACE"
+    );
     let (store, admin) = (Store::new(&settings)?, arguments.admin_token()?);
 
-    let api_server = arguments.kubernetes_host.clone().unwrap_or_else(|| cluster.config.cluster_url.to_string());
+    let api_server = arguments
+        .kubernetes_host
+        .clone()
+        .unwrap_or_else(|| cluster.config.cluster_url.to_string());
     let api_server = trim(&api_server).trim_end_matches('/').to_owned();
     ensure!(
         api_server.starts_with("https://"),
         "the API server's URL must start with https://. Pass --kubernetes-host"
     );
-    if let Some(KubernetesMount { api_server: other, is_ours }) = store.kubernetes_mount(&admin, &mount).await? {
-        let whose = if is_ours { "" } else { "was made by another tool, and " };
+    if let Some(KubernetesMount {
+        api_server: other,
+        is_ours,
+    }) = store.kubernetes_mount(&admin, &mount).await?
+    {
+        let whose = if is_ours {
+            ""
+        } else {
+            "was made by another tool, and "
+        };
         ensure!(
-            other.is_empty() || is_ours && other.trim_end_matches('/') == api_server || arguments.replace,
+            other.is_empty()
+                || is_ours && other.trim_end_matches('/') == api_server
+                || arguments.replace,
             "auth/{mount} {whose}is for the API server {}, so nothing was changed.\n  Choose another --auth-path, or pass --replace.",
             printable(&other)
         );
     }
-    let namespace =
-        installation.as_ref().map(|it| it.namespace.clone()).or(arguments.operator.namespace.map(|it| it.to_string()));
-    let mut reviewer = reviewer(cluster, namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE), api_server).await?;
+    let namespace = installation
+        .as_ref()
+        .map(|it| it.namespace.clone())
+        .or(arguments.operator.namespace.map(|it| it.to_string()));
+    let mut reviewer = reviewer(
+        cluster,
+        namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE),
+        api_server,
+    )
+    .await?;
     if let Some(file) = &arguments.kubernetes_ca_cert {
         reviewer.ca_pem = tidy_lines(&files::read_text(file)?).to_string();
     }
@@ -93,9 +122,19 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
 
     say!("auth/{mount} accepts this cluster's pods, and a login has proved it.");
     if of_the_chart.as_ref() != Some(&mount) {
-        let ca = if settings.ca_pem.is_some() { " --secretstore-ca-cert FILE" } else { "" };
-        let options = format!("--secretstore-address {} --auth-path {mount}{ca}", shell_word(&settings.address));
-        say!("\nThe chart does not use it yet:\n  {}", cluster.command(&format!("install --mode direct {options}")));
+        let ca = if settings.ca_pem.is_some() {
+            " --secretstore-ca-cert FILE"
+        } else {
+            ""
+        };
+        let options = format!(
+            "--secretstore-address {} --auth-path {mount}{ca}",
+            shell_word(&settings.address)
+        );
+        say!(
+            "\nThe chart does not use it yet:\n  {}",
+            cluster.command(&format!("install --mode direct {options}"))
+        );
     }
     say!("\nNext, with your own service account and path:");
     say!(
@@ -117,7 +156,10 @@ impl Arguments {
                 token.to_owned().into()
             }
         };
-        ensure!(!trim(&token).is_empty(), "--secretstore-token is empty. Give an admin token");
+        ensure!(
+            !trim(&token).is_empty(),
+            "--secretstore-token is empty. Give an admin token"
+        );
         Ok(Token(without_spaces(&token).as_bytes().to_vec().into()))
     }
 }
@@ -125,12 +167,24 @@ impl Arguments {
 /// An account that may review tokens. The usual `system:auth-delegator` could also ask who may do what.
 async fn reviewer(cluster: &Cluster, namespace: &str, api_server: String) -> Result<Reviewer> {
     let (api, name) = (&cluster.api, &format!("{namespace}-token-reviewer"));
-    let (accounts, secrets) =
-        (Api::<ServiceAccount>::namespaced(api.clone(), namespace), Api::<Secret>::namespaced(api.clone(), namespace));
+    let (accounts, secrets) = (
+        Api::<ServiceAccount>::namespaced(api.clone(), namespace),
+        Api::<Secret>::namespaced(api.clone(), namespace),
+    );
     apply(&Api::<Namespace>::all(api.clone()), namespace, json!({})).await?;
-    apply(&accounts, REVIEWER, json!({ "automountServiceAccountToken": false })).await?;
+    apply(
+        &accounts,
+        REVIEWER,
+        json!({ "automountServiceAccountToken": false }),
+    )
+    .await?;
     let rule = json!({ "apiGroups": ["authentication.k8s.io"], "resources": ["tokenreviews"], "verbs": ["create"] });
-    apply(&Api::<ClusterRole>::all(api.clone()), name, json!({ "rules": [rule] })).await?;
+    apply(
+        &Api::<ClusterRole>::all(api.clone()),
+        name,
+        json!({ "rules": [rule] }),
+    )
+    .await?;
     let binding = json!({
         "roleRef": { "apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name },
         "subjects": [{ "kind": "ServiceAccount", "name": REVIEWER, "namespace": namespace }],
@@ -139,12 +193,20 @@ async fn reviewer(cluster: &Cluster, namespace: &str, api_server: String) -> Res
 
     // Only a token of this kind does not expire.
     let metadata = json!({ "name": REVIEWER, "annotations": { "kubernetes.io/service-account.name": REVIEWER } });
-    apply(&secrets, REVIEWER, json!({ "type": "kubernetes.io/service-account-token", "metadata": metadata })).await?;
+    apply(
+        &secrets,
+        REVIEWER,
+        json!({ "type": "kubernetes.io/service-account-token", "metadata": metadata }),
+    )
+    .await?;
     let started = Instant::now();
     let (token, own_ca) = loop {
         let mut data = call(secrets.get(REVIEWER)).await?.data.unwrap_or_default();
         if let Some(token) = data.remove("token") {
-            break (token.0.into(), String::from_utf8(data.remove("ca.crt").unwrap_or_default().0)?);
+            break (
+                token.0.into(),
+                String::from_utf8(data.remove("ca.crt").unwrap_or_default().0)?,
+            );
         }
         ensure!(
             started.elapsed() < TOKEN_WAIT,
@@ -160,15 +222,29 @@ async fn reviewer(cluster: &Cluster, namespace: &str, api_server: String) -> Res
     let probe = call(accounts.create_token_request(
         REVIEWER,
         &PostParams::default(),
-        &TokenRequest { spec, ..Default::default() },
+        &TokenRequest {
+            spec,
+            ..Default::default()
+        },
     ))
     .await?;
     Ok(Reviewer {
         api_server,
-        ca_pem: cluster.config.root_cert.iter().flatten().map(|der| certificate_as_pem(der)).chain([own_ca]).collect(),
+        ca_pem: cluster
+            .config
+            .root_cert
+            .iter()
+            .flatten()
+            .map(|der| certificate_as_pem(der))
+            .chain([own_ca])
+            .collect(),
         account: Workload::new(namespace, REVIEWER)?,
         token,
-        probe: probe.status.context("the API server issued no token")?.token.into(),
+        probe: probe
+            .status
+            .context("the API server issued no token")?
+            .token
+            .into(),
     })
 }
 
@@ -177,9 +253,19 @@ where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
 {
     if let Some(fields) = object.as_object_mut() {
-        fields.extend([("apiVersion".into(), json!(K::api_version(&()))), ("kind".into(), json!(K::kind(&())))]);
+        fields.extend([
+            ("apiVersion".into(), json!(K::api_version(&()))),
+            ("kind".into(), json!(K::kind(&()))),
+        ]);
         fields.entry("metadata").or_insert(json!({ "name": name }));
     }
-    let applied = call(api.patch(name, &PatchParams::apply("cloudtaser-cli").force(), &Patch::Apply(object))).await;
-    applied.map(drop).with_context(|| format!("cannot write the {} {name}", K::kind(&())))
+    let applied = call(api.patch(
+        name,
+        &PatchParams::apply("cloudtaser-cli").force(),
+        &Patch::Apply(object),
+    ))
+    .await;
+    applied
+        .map(drop)
+        .with_context(|| format!("cannot write the {} {name}", K::kind(&())))
 }

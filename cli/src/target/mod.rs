@@ -55,7 +55,9 @@ pub async fn run(Arguments { cluster, command }: Arguments) -> Result<()> {
     match command {
         Command::Install(arguments) => install::run(cluster, arguments).await,
         Command::Activate(arguments) => activate::run(cluster, arguments).await,
-        Command::Connect(arguments) => connect::run(cluster, arguments).await.map_err(crate::source::with_next_step),
+        Command::Connect(arguments) => connect::run(cluster, arguments)
+            .await
+            .map_err(crate::source::with_next_step),
         Command::Status(arguments) => health::status(cluster, arguments).await,
         Command::Validate(arguments) => health::validate(cluster, arguments).await,
         Command::Why(arguments) => why::run(cluster, arguments).await,

@@ -25,19 +25,54 @@ pub struct Kind {
 
 const USUAL: &[&str] = &["spec", "template"];
 pub const KINDS: [Kind; 8] = [
-    Kind { group: "apps", name: "Deployment", template: USUAL, can_be_patched: true },
-    Kind { group: "apps", name: "StatefulSet", template: USUAL, can_be_patched: true },
-    Kind { group: "apps", name: "DaemonSet", template: USUAL, can_be_patched: true },
+    Kind {
+        group: "apps",
+        name: "Deployment",
+        template: USUAL,
+        can_be_patched: true,
+    },
+    Kind {
+        group: "apps",
+        name: "StatefulSet",
+        template: USUAL,
+        can_be_patched: true,
+    },
+    Kind {
+        group: "apps",
+        name: "DaemonSet",
+        template: USUAL,
+        can_be_patched: true,
+    },
     Kind {
         group: "batch",
         name: "CronJob",
         template: &["spec", "jobTemplate", "spec", "template"],
         can_be_patched: true,
     },
-    Kind { group: "batch", name: "Job", template: USUAL, can_be_patched: false },
-    Kind { group: "apps", name: "ReplicaSet", template: USUAL, can_be_patched: false },
-    Kind { group: "", name: "ReplicationController", template: USUAL, can_be_patched: false },
-    Kind { group: "", name: "Pod", template: &[], can_be_patched: false },
+    Kind {
+        group: "batch",
+        name: "Job",
+        template: USUAL,
+        can_be_patched: false,
+    },
+    Kind {
+        group: "apps",
+        name: "ReplicaSet",
+        template: USUAL,
+        can_be_patched: false,
+    },
+    Kind {
+        group: "",
+        name: "ReplicationController",
+        template: USUAL,
+        can_be_patched: false,
+    },
+    Kind {
+        group: "",
+        name: "Pod",
+        template: &[],
+        can_be_patched: false,
+    },
 ];
 
 impl Kind {
@@ -51,16 +86,26 @@ impl Kind {
 
     pub fn api(&self, api: &Client, namespace: Option<&Label>) -> Api<DynamicObject> {
         match namespace {
-            Some(namespace) => Api::namespaced_with(api.clone(), namespace.as_str(), &self.resource()),
+            Some(namespace) => {
+                Api::namespaced_with(api.clone(), namespace.as_str(), &self.resource())
+            }
             None => Api::all_with(api.clone(), &self.resource()),
         }
     }
 
     pub fn template_pointer(&self) -> String {
-        self.template.iter().map(|step| format!("/{step}")).collect()
+        self.template
+            .iter()
+            .map(|step| format!("/{step}"))
+            .collect()
     }
 
-    pub async fn get(&'static self, api: &Client, namespace: &Label, name: &str) -> Result<Workload> {
+    pub async fn get(
+        &'static self,
+        api: &Client,
+        namespace: &Label,
+        name: &str,
+    ) -> Result<Workload> {
         let object = call(self.api(api, Some(namespace)).get(name)).await?;
         Workload::of(self, object).context("it has no pod template")
     }
@@ -82,9 +127,16 @@ pub async fn list<T>(
 ) -> Result<Vec<T>> {
     let mut all = Vec::new();
     for kind in &KINDS {
-        let counts = |it: &Workload| !it.has_ended() && it.controller().is_none_or(|owner| !is_built_in(owner));
-        let of_object = |object| Workload::of(kind, object).filter(counts).and_then(&mut keep);
-        let found = list_in_pages(&kind.api(api, namespace), ListParams::default(), of_object).await;
+        let counts = |it: &Workload| {
+            !it.has_ended() && it.controller().is_none_or(|owner| !is_built_in(owner))
+        };
+        let of_object = |object| {
+            Workload::of(kind, object)
+                .filter(counts)
+                .and_then(&mut keep)
+        };
+        let found =
+            list_in_pages(&kind.api(api, namespace), ListParams::default(), of_object).await;
         all.extend(found.with_context(|| format!("cannot list {}s", kind.name))?);
     }
     Ok(all)
@@ -97,10 +149,21 @@ fn is_built_in(owner: &OwnerReference) -> bool {
 impl Workload {
     fn of(kind: &'static Kind, mut object: DynamicObject) -> Option<Self> {
         object.metadata.managed_fields = None;
-        let template = PodTemplateSpec::deserialize(object.data.pointer(&kind.template_pointer())?).ok()?;
-        let metadata = if kind.template.is_empty() { Some(object.metadata.clone()) } else { template.metadata };
+        let template =
+            PodTemplateSpec::deserialize(object.data.pointer(&kind.template_pointer())?).ok()?;
+        let metadata = if kind.template.is_empty() {
+            Some(object.metadata.clone())
+        } else {
+            template.metadata
+        };
         let annotations = metadata.and_then(|it| it.annotations).unwrap_or_default();
-        Some(Self { kind, namespace: object.namespace()?.parse().ok()?, annotations, pod: template.spec?, object })
+        Some(Self {
+            kind,
+            namespace: object.namespace()?.parse().ok()?,
+            annotations,
+            pod: template.spec?,
+            object,
+        })
     }
 
     pub fn name(&self) -> String {
@@ -112,12 +175,18 @@ impl Workload {
     }
 
     pub fn controller(&self) -> Option<&OwnerReference> {
-        self.object.owner_references().iter().find(|owner| owner.controller == Some(true))
+        self.object
+            .owner_references()
+            .iter()
+            .find(|owner| owner.controller == Some(true))
     }
 
     /// A CronJob has none.
     pub fn selector(&self) -> Option<Selector> {
-        LabelSelector::deserialize(self.object.data.pointer("/spec/selector")?).ok()?.try_into().ok()
+        LabelSelector::deserialize(self.object.data.pointer("/spec/selector")?)
+            .ok()?
+            .try_into()
+            .ok()
     }
 
     /// Every pod is of the present template, and available.
@@ -127,25 +196,39 @@ impl Workload {
             "CronJob" => return true,
             // Their templates do not roll.
             "Job" => return count("active") + count("succeeded") > 0,
-            "ReplicaSet" => {
-                (self.at("/spec/replicas").as_i64().unwrap_or(1), ["availableReplicas", "replicas", "replicas"])
-            }
+            "ReplicaSet" => (
+                self.at("/spec/replicas").as_i64().unwrap_or(1),
+                ["availableReplicas", "replicas", "replicas"],
+            ),
             "DaemonSet" => (
                 count("desiredNumberScheduled"),
-                ["updatedNumberScheduled", "numberAvailable", "currentNumberScheduled"],
+                [
+                    "updatedNumberScheduled",
+                    "numberAvailable",
+                    "currentNumberScheduled",
+                ],
             ),
-            _ => {
-                (self.at("/spec/replicas").as_i64().unwrap_or(1), ["updatedReplicas", "availableReplicas", "replicas"])
-            }
+            _ => (
+                self.at("/spec/replicas").as_i64().unwrap_or(1),
+                ["updatedReplicas", "availableReplicas", "replicas"],
+            ),
         };
-        Some(count("observedGeneration")) >= self.object.metadata.generation && counts.map(count) == [wanted; 3]
+        Some(count("observedGeneration")) >= self.object.metadata.generation
+            && counts.map(count) == [wanted; 3]
     }
 
     fn has_ended(&self) -> bool {
-        let is_final = |it: &Value| it["status"] == "True" && (it["type"] == "Complete" || it["type"] == "Failed");
+        let is_final = |it: &Value| {
+            it["status"] == "True" && (it["type"] == "Complete" || it["type"] == "Failed")
+        };
         match self.kind.name {
-            "Pod" => self.at("/status/phase") == "Succeeded" || self.at("/status/phase") == "Failed",
-            "Job" => self.at("/status/conditions").as_array().is_some_and(|all| all.iter().any(is_final)),
+            "Pod" => {
+                self.at("/status/phase") == "Succeeded" || self.at("/status/phase") == "Failed"
+            }
+            "Job" => self
+                .at("/status/conditions")
+                .as_array()
+                .is_some_and(|all| all.iter().any(is_final)),
             "ReplicaSet" => self.controller().is_some() && self.at("/spec/replicas") == 0,
             _ => false,
         }

@@ -8,7 +8,11 @@ use cloudtaser_fuzz::{TARGETS, Target};
 
 static CHOSEN: LazyLock<Target> = LazyLock::new(|| {
     let name = std::env::var("CLOUDTASER_FUZZ_TARGET").unwrap_or_default();
-    TARGETS.iter().find(|(known, _)| *known == name).expect("no such target. Use scripts/fuzz").1
+    TARGETS
+        .iter()
+        .find(|(known, _)| *known == name)
+        .expect("no such target. Use scripts/fuzz")
+        .1
 });
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

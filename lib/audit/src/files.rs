@@ -19,7 +19,9 @@ pub struct Files {
 impl Files {
     /// Returns once the lines are on disk. The file is opened each time, so it can be moved away at any moment.
     pub fn append(&self, lines: &str) -> io::Result<()> {
-        if fs::symlink_metadata(&self.path).is_ok_and(|it| it.is_file() && it.len() >= self.max_bytes) {
+        if fs::symlink_metadata(&self.path)
+            .is_ok_and(|it| it.is_file() && it.len() >= self.max_bytes)
+        {
             self.rotate()?;
         }
         let mut file = self.open()?;
@@ -35,7 +37,9 @@ impl Files {
             None => sync_folder_of(&self.path)?,
         }
         let lines = [if last == *b"\n" { "" } else { "\n" }, lines].concat();
-        file.write_all(lines.as_bytes()).and_then(|()| file.sync_data()).inspect_err(|_| _ = file.set_len(before.len()))
+        file.write_all(lines.as_bytes())
+            .and_then(|()| file.sync_data())
+            .inspect_err(|_| _ = file.set_len(before.len()))
     }
 
     /// Whether the log can be opened and its disk takes a write, without adding to it.
@@ -52,7 +56,11 @@ impl Files {
 
     /// Whether this user may write the log. It makes nothing, which as root would lock the service's user out.
     pub fn check_access(&self) -> io::Result<()> {
-        let existing = self.path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+        let existing = self
+            .path
+            .ancestors()
+            .find(|path| path.exists())
+            .unwrap_or(Path::new("."));
         match (existing == self.path, existing.is_dir()) {
             (true, true) => Err(io::ErrorKind::IsADirectory.into()),
             (false, false) => Err(io::ErrorKind::NotADirectory.into()),
@@ -62,16 +70,28 @@ impl Files {
 
     /// Its group may read it, so that a log shipper needs no more than that.
     fn open(&self) -> io::Result<File> {
-        OpenOptions::new().append(true).create(true).mode(0o640).open(&self.path)
+        OpenOptions::new()
+            .append(true)
+            .create(true)
+            .mode(0o640)
+            .open(&self.path)
     }
 
     fn rotate(&self) -> io::Result<()> {
         let full = full_files(&self.path)?;
-        let next = full.last().map_or(1, |(number, _)| number.saturating_add(1));
-        fs::rename(&self.path, self.path.with_added_extension(format!("{next:06}")))?;
+        let next = full
+            .last()
+            .map_or(1, |(number, _)| number.saturating_add(1));
+        fs::rename(
+            &self.path,
+            self.path.with_added_extension(format!("{next:06}")),
+        )?;
         for (_, old) in full.iter().rev().skip(self.keep.saturating_sub(1)) {
             match fs::remove_file(old) {
-                Ok(()) => tracing::info!("deleted {}, which is beyond audit_keep_files", old.display()),
+                Ok(()) => tracing::info!(
+                    "deleted {}, which is beyond audit_keep_files",
+                    old.display()
+                ),
                 Err(error) => tracing::warn!("cannot delete {}: {error}", old.display()),
             }
         }
@@ -84,9 +104,15 @@ pub(crate) fn full_files(path: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder_of(path))? {
         let file = entry?.path();
-        let number =
-            file.extension().filter(|digits| digits.len() == 6).and_then(|digits| digits.to_str()?.parse().ok());
-        found.extend(number.filter(|_| file.file_stem() == path.file_name()).map(|number| (number, file)));
+        let number = file
+            .extension()
+            .filter(|digits| digits.len() == 6)
+            .and_then(|digits| digits.to_str()?.parse().ok());
+        found.extend(
+            number
+                .filter(|_| file.file_stem() == path.file_name())
+                .map(|number| (number, file)),
+        );
     }
     found.sort();
     Ok(found)

@@ -22,7 +22,12 @@ pub struct Reader {
 impl Reader {
     /// Starts at the oldest line.
     pub fn new(path: &Path) -> Self {
-        Self { path: path.to_owned(), open: None, number: 0, line: Vec::new() }
+        Self {
+            path: path.to_owned(),
+            open: None,
+            number: 0,
+            line: Vec::new(),
+        }
     }
 
     /// The next whole line, or none until more is written.
@@ -31,15 +36,24 @@ impl Reader {
             if let Some(line) = self.read_line()? {
                 return Ok(Some(line));
             }
-            let finished = self.open.as_ref().map(|open| open.get_ref().metadata()).transpose()?;
-            if finished.as_ref().is_some_and(|open| is_at(open, &self.path)) {
+            let finished = self
+                .open
+                .as_ref()
+                .map(|open| open.get_ref().metadata())
+                .transpose()?;
+            if finished
+                .as_ref()
+                .is_some_and(|open| is_at(open, &self.path))
+            {
                 return Ok(None);
             }
             // The file may have got its last lines between the read above and its rotation.
             if let Some(line) = self.read_line()? {
                 return Ok(Some(line));
             }
-            let Some(next) = self.open_next(finished.as_ref())? else { return Ok(None) };
+            let Some(next) = self.open_next(finished.as_ref())? else {
+                return Ok(None);
+            };
             self.open = Some(BufReader::new(next));
             if !self.line.is_empty() {
                 return Ok(Some(std::mem::take(&mut self.line)));
@@ -48,8 +62,11 @@ impl Reader {
     }
 
     fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let Some(open) = &mut self.open else { return Ok(None) };
-        open.take(MAX_LINE_BYTES - self.line.len() as u64).read_until(b'\n', &mut self.line)?;
+        let Some(open) = &mut self.open else {
+            return Ok(None);
+        };
+        open.take(MAX_LINE_BYTES - self.line.len() as u64)
+            .read_until(b'\n', &mut self.line)?;
         let is_whole = self.line.ends_with(b"\n") || self.line.len() as u64 == MAX_LINE_BYTES;
         Ok(is_whole.then(|| std::mem::take(&mut self.line)))
     }
@@ -58,7 +75,9 @@ impl Reader {
         // Opened before the listing, so that a rotation in between shows there and skips nothing.
         let newest = open_if_there(&self.path)?;
         let full = full_files(&self.path)?;
-        let rotated = full.iter().find(|(_, file)| finished.is_some_and(|finished| is_at(finished, file)));
+        let rotated = full
+            .iter()
+            .find(|(_, file)| finished.is_some_and(|finished| is_at(finished, file)));
         let read_up_to = rotated.map_or(self.number, |(number, _)| *number);
         self.number = read_up_to;
         for (number, file) in full.iter().filter(|(number, _)| *number > read_up_to) {
@@ -98,12 +117,22 @@ mod tests {
     #[test]
     fn only_the_oldest_files_are_deleted_and_half_a_line_spoils_no_other() {
         let folder = tempfile::tempdir().unwrap();
-        let files = Files { path: folder.path().join("audit.jsonl"), max_bytes: 4, keep: 2 };
+        let files = Files {
+            path: folder.path().join("audit.jsonl"),
+            max_bytes: 4,
+            keep: 2,
+        };
         (1..=8).for_each(|line| files.append(&format!("{line}\n")).unwrap());
-        assert_eq!(drain(&mut Reader::new(&files.path), 99), "3\n4\n5\n6\n7\n8\n");
+        assert_eq!(
+            drain(&mut Reader::new(&files.path), 99),
+            "3\n4\n5\n6\n7\n8\n"
+        );
         fs::write(&files.path, "{").unwrap();
         files.append("9\n").unwrap();
-        assert_eq!(drain(&mut Reader::new(&files.path), 99), "3\n4\n5\n6\n{\n9\n");
+        assert_eq!(
+            drain(&mut Reader::new(&files.path), 99),
+            "3\n4\n5\n6\n{\n9\n"
+        );
     }
 
     proptest! {

@@ -81,16 +81,32 @@ impl Record {
     pub fn new(event: Event) -> Self {
         let request = format!("{:016x}", u64::from_be_bytes(random_bytes()));
         let (shared_roles, paths) = Default::default();
-        Self { request, event, cluster: None, fingerprint: None, container: None, role: None, shared_roles, paths }
+        Self {
+            request,
+            event,
+            cluster: None,
+            fingerprint: None,
+            container: None,
+            role: None,
+            shared_roles,
+            paths,
+        }
     }
 
     pub fn finish(self, verdict: Verdict) -> Entry {
-        Entry { format: FORMAT, time: Timestamp::now(), record: self, verdict }
+        Entry {
+            format: FORMAT,
+            time: Timestamp::now(),
+            record: self,
+            verdict,
+        }
     }
 
     /// `NAMESPACE/SERVICE_ACCOUNT`.
     pub fn workload(&self) -> Option<String> {
-        self.container.as_ref().map(|it| format!("{}/{}", it.namespace, it.service_account))
+        self.container
+            .as_ref()
+            .map(|it| format!("{}/{}", it.namespace, it.service_account))
     }
 }
 
@@ -121,9 +137,25 @@ impl Verdict {
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let record = &self.record;
-        let mut words = vec![self.verdict.name().to_owned(), record.event.name().to_owned()];
-        words.extend(record.cluster.iter().chain(&record.fingerprint).cloned().chain(record.workload()));
-        words.extend(record.container.iter().map(|it| format!("pod={}", it.pod)).chain(record.paths.iter().cloned()));
+        let mut words = vec![
+            self.verdict.name().to_owned(),
+            record.event.name().to_owned(),
+        ];
+        words.extend(
+            record
+                .cluster
+                .iter()
+                .chain(&record.fingerprint)
+                .cloned()
+                .chain(record.workload()),
+        );
+        words.extend(
+            record
+                .container
+                .iter()
+                .map(|it| format!("pod={}", it.pod))
+                .chain(record.paths.iter().cloned()),
+        );
         words.push(format!("request={}", record.request));
         if let Verdict::Refused { reason, message } = &self.verdict {
             words.push(format!("{reason}: {message}"));

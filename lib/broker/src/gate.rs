@@ -24,7 +24,12 @@ pub struct Gate {
 
 impl Gate {
     /// Adds what the agent knows to `facts`, and returns what the wrapper is told of it.
-    pub(crate) async fn pass(&self, pod: &Pod, key: PublicKey, facts: &mut Voucher) -> Result<Vouched, Refusal> {
+    pub(crate) async fn pass(
+        &self,
+        pod: &Pod,
+        key: PublicKey,
+        facts: &mut Voucher,
+    ) -> Result<Vouched, Refusal> {
         // Admission writes this annotation, and refuses to let it change.
         let insist = match enforcement_of(pod.annotations()) {
             Enforcement::Off => return Ok(Vouched::default()),
@@ -32,15 +37,37 @@ impl Gate {
         };
         // Any other container's first process could name a thread after a key too.
         let container = container_named(pod, &facts.container)?;
-        if !container.command.iter().chain(&container.args).flatten().any(|word| word == WRAPPER_PATH) {
+        if !container
+            .command
+            .iter()
+            .chain(&container.args)
+            .flatten()
+            .any(|word| word == WRAPPER_PATH)
+        {
             return Err(not_first_process(&facts.container));
         }
-        let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref()).unwrap_or_default();
-        let order = Order { pod_uid: facts.pod_uid.clone(), container: facts.container.clone(), key, insist };
-        let Protected { denies, enforced, image } = self.ask(node, &order).await?;
+        let node = pod
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.node_name.as_deref())
+            .unwrap_or_default();
+        let order = Order {
+            pod_uid: facts.pod_uid.clone(),
+            container: facts.container.clone(),
+            key,
+            insist,
+        };
+        let Protected {
+            denies,
+            enforced,
+            image,
+        } = self.ask(node, &order).await?;
         (facts.enforced, facts.image) = (enforced, with_digest(&facts.image, &image.digests));
         Ok(Vouched {
-            image_command: Some(ImageCommand { entrypoint: image.entrypoint, cmd: image.cmd }),
+            image_command: Some(ImageCommand {
+                entrypoint: image.entrypoint,
+                cmd: image.cmd,
+            }),
             protection: Some(Protection { denies, enforced }),
             ..Vouched::default()
         })
@@ -57,8 +84,12 @@ impl Gate {
                 "See: kubectl get cloudtasernodes -o wide",
             )
         };
-        let resource = call(self.nodes.get_opt(node)).await.map_err(|error| waiting(&error))?;
-        let address = resource.and_then(|it| it.address()).ok_or_else(|| waiting(&"no agent is known there"))?;
+        let resource = call(self.nodes.get_opt(node))
+            .await
+            .map_err(|error| waiting(&error))?;
+        let address = resource
+            .and_then(|it| it.address())
+            .ok_or_else(|| waiting(&"no agent is known there"))?;
         agents.protect(address, order).await.map_err(|fault| waiting(&fault))?.map_err(|refused| match refused {
             Refused::NotReady(why) => waiting(&why),
             Refused::NotFirstProcess => not_first_process(&order.container),

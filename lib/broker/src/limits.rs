@@ -11,10 +11,16 @@ use cloudtaser_protocol::{Refusal, Secret};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Twenty containers, each with a watch and two leases.
-const EACH_POD: Allowance = Allowance { open: 64, per_second: 20 };
+const EACH_POD: Allowance = Allowance {
+    open: 64,
+    per_second: 20,
+};
 /// For one that makes tokens up: a request is open until the API server has answered. Where the cluster masquerades, a
 /// whole node's pods share an address.
-const EACH_ADDRESS: Allowance = Allowance { open: 512, per_second: 500 };
+const EACH_ADDRESS: Allowance = Allowance {
+    open: 512,
+    per_second: 500,
+};
 const MAX_LASTING: usize = 3072;
 /// Beside those, so that watchers keep no pod from starting. Together they fit one link.
 const MAX_PASSING: usize = 1024 - 2 * cloudtaser_protocol::limits::MAX_PORTS;
@@ -35,7 +41,8 @@ pub struct Places {
 
 impl Limits {
     pub fn new() -> Self {
-        let [lasting, passing] = [MAX_LASTING, MAX_PASSING].map(|places| Arc::new(Semaphore::new(places)));
+        let [lasting, passing] =
+            [MAX_LASTING, MAX_PASSING].map(|places| Arc::new(Semaphore::new(places)));
         Self {
             pods: Quota::new(EACH_POD),
             hasher: RandomState::new(),
@@ -50,18 +57,42 @@ impl Limits {
     }
 
     /// The address's place is for the check of the token.
-    pub fn admit(&self, request: &VouchRequest, from: IpAddr) -> Result<(Places, Place<IpAddr>), Refusal> {
-        let pod = self.hasher.hash_one(request.pod_token.as_ref().map(Secret::expose));
-        let _of_the_pod =
-            self.pods.admit(pod).map_err(|wait| Refusal::busy("this pod asks the broker too often", wait))?;
-        let of_the_address =
-            self.addresses.admit(from).map_err(|wait| Refusal::busy("this address asks the broker too often", wait))?;
+    pub fn admit(
+        &self,
+        request: &VouchRequest,
+        from: IpAddr,
+    ) -> Result<(Places, Place<IpAddr>), Refusal> {
+        let pod = self
+            .hasher
+            .hash_one(request.pod_token.as_ref().map(Secret::expose));
+        let _of_the_pod = self
+            .pods
+            .admit(pod)
+            .map_err(|wait| Refusal::busy("this pod asks the broker too often", wait))?;
+        let of_the_address = self
+            .addresses
+            .admit(from)
+            .map_err(|wait| Refusal::busy("this address asks the broker too often", wait))?;
         let (pool, what, wait) = match request.lasting {
-            true => (&self.lasting, "watches and renewals", Duration::from_secs(5)),
-            false => (&self.passing, "requests at once", Duration::from_millis(250)),
+            true => (
+                &self.lasting,
+                "watches and renewals",
+                Duration::from_secs(5),
+            ),
+            false => (
+                &self.passing,
+                "requests at once",
+                Duration::from_millis(250),
+            ),
         };
         let full = |_| Refusal::busy(format!("the broker is at its limit of {what}"), wait);
-        Ok((Places { _of_the_pod, _of_all: pool.clone().try_acquire_owned().map_err(full)? }, of_the_address))
+        Ok((
+            Places {
+                _of_the_pod,
+                _of_all: pool.clone().try_acquire_owned().map_err(full)?,
+            },
+            of_the_address,
+        ))
     }
 }
 
@@ -71,9 +102,17 @@ mod tests {
 
     #[test]
     fn made_up_tokens_leave_room_for_another_address() {
-        let (limits, [liar, honest]) = (Limits::new(), [1, 2].map(|host| IpAddr::from([10, 0, 0, host])));
-        let request = |number: u32| VouchRequest { pod_token: Some(number.to_string().into()), ..Default::default() };
-        let held = Vec::from_iter((0..2000).filter_map(|number| limits.admit(&request(number), liar).ok()));
+        let (limits, [liar, honest]) = (
+            Limits::new(),
+            [1, 2].map(|host| IpAddr::from([10, 0, 0, host])),
+        );
+        let request = |number: u32| VouchRequest {
+            pod_token: Some(number.to_string().into()),
+            ..Default::default()
+        };
+        let held = Vec::from_iter(
+            (0..2000).filter_map(|number| limits.admit(&request(number), liar).ok()),
+        );
         assert_eq!(held.len(), 512);
         assert!(limits.admit(&request(2000), honest).is_ok());
     }

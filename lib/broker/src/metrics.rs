@@ -6,7 +6,11 @@ use crate::{Broker, Report};
 
 impl Broker {
     fn report(&self) -> Option<Report> {
-        self.uplink.borrow().as_ref().ok().map(|uplink| uplink.report())
+        self.uplink
+            .borrow()
+            .as_ref()
+            .ok()
+            .map(|uplink| uplink.report())
     }
 }
 
@@ -18,17 +22,31 @@ impl Monitored for Broker {
     }
 
     fn measure(&self, scrape: &mut Scrape) {
-        let (ports, relays) =
-            self.report().map(|it| (it.ready.unwrap_or(0), it.relays.unwrap_or_default())).unwrap_or_default();
-        scrape.gauge("ports", "Ports that can deliver", [(Labels::new(), ports as i64)]);
-        let relays =
-            relays.iter().map(|(address, carrier)| (labels([("relay", address), ("carrier", &carrier.name())]), 1));
+        let (ports, relays) = self
+            .report()
+            .map(|it| (it.ready.unwrap_or(0), it.relays.unwrap_or_default()))
+            .unwrap_or_default();
+        scrape.gauge(
+            "ports",
+            "Ports that can deliver",
+            [(Labels::new(), ports as i64)],
+        );
+        let relays = relays.iter().map(|(address, carrier)| {
+            (
+                labels([("relay", address), ("carrier", &carrier.name())]),
+                1,
+            )
+        });
         scrape.gauge("relay_connected", "The links that are up", relays);
         scrape.gauge(
             "lasting_places_free",
             "Room for more watches and renewals",
             [(Labels::new(), self.limits.lasting_free() as i64)],
         );
-        scrape.add("requests", "By their result: allowed, or a refusal's reason", self.requests.clone());
+        scrape.add(
+            "requests",
+            "By their result: allowed, or a refusal's reason",
+            self.requests.clone(),
+        );
     }
 }

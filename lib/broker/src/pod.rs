@@ -34,41 +34,96 @@ struct TokenOwner {
 
 impl PodChecker {
     /// Returns the pod, and a voucher with the container's facts filled in.
-    pub(crate) async fn check(&self, request: &VouchRequest, peer: IpAddr) -> Result<(Pod, Voucher), Refusal> {
+    pub(crate) async fn check(
+        &self,
+        request: &VouchRequest,
+        peer: IpAddr,
+    ) -> Result<(Pod, Voucher), Refusal> {
         let check = async {
             let owner = self.review(request.pod_token.as_ref()).await?;
             let found = self.pod_at(&owner, peer).await?;
-            let image = container_named(&found, &request.container)?.image.clone().unwrap_or_default();
-            let TokenOwner { namespace, service_account, pod, pod_uid } = owner;
+            let image = container_named(&found, &request.container)?
+                .image
+                .clone()
+                .unwrap_or_default();
+            let TokenOwner {
+                namespace,
+                service_account,
+                pod,
+                pod_uid,
+            } = owner;
             let container = request.container.clone();
-            Ok((found, Voucher { namespace, service_account, pod, pod_uid, container, image, ..Voucher::default() }))
+            Ok((
+                found,
+                Voucher {
+                    namespace,
+                    service_account,
+                    pod,
+                    pod_uid,
+                    container,
+                    image,
+                    ..Voucher::default()
+                },
+            ))
         };
-        timeout(CHECK_DEADLINE, check).await.unwrap_or_else(|_| Err(api_fault("it did not answer in time")))
+        timeout(CHECK_DEADLINE, check)
+            .await
+            .unwrap_or_else(|_| Err(api_fault("it did not answer in time")))
     }
 
     async fn review(&self, token: Option<&Secret>) -> Result<TokenOwner, Refusal> {
-        let token = token.and_then(Secret::expose_text).filter(|token| !token.is_empty());
-        let token = token.ok_or_else(|| Refusal::bad_pod_token("is missing"))?.to_owned();
-        let spec = TokenReviewSpec { token: token.into(), audiences: Some(vec![POD_TOKEN_AUDIENCE.into()]) };
+        let token = token
+            .and_then(Secret::expose_text)
+            .filter(|token| !token.is_empty());
+        let token = token
+            .ok_or_else(|| Refusal::bad_pod_token("is missing"))?
+            .to_owned();
+        let spec = TokenReviewSpec {
+            token: token.into(),
+            audiences: Some(vec![POD_TOKEN_AUDIENCE.into()]),
+        };
         let reviews = Api::<TokenReview>::all(self.api.clone());
-        let review = reviews.create(&PostParams::default(), &TokenReview { spec, ..TokenReview::default() }).await;
+        let review = reviews
+            .create(
+                &PostParams::default(),
+                &TokenReview {
+                    spec,
+                    ..TokenReview::default()
+                },
+            )
+            .await;
         let status = review.map_err(request_fault)?.status.unwrap_or_default();
         if status.authenticated != Some(true) {
             return Err(explain_rejection(&status.error.unwrap_or_default()));
         }
         // An authenticator that knows nothing of audiences says yes without naming one.
-        if !status.audiences.iter().flatten().any(|audience| audience == POD_TOKEN_AUDIENCE) {
+        if !status
+            .audiences
+            .iter()
+            .flatten()
+            .any(|audience| audience == POD_TOKEN_AUDIENCE)
+        {
             return Err(Refusal::bad_pod_token("has the wrong audience"));
         }
         let user = status.user.unwrap_or_default();
-        let extra =
-            |key: &str| user.extra.as_ref()?.get(&format!("authentication.kubernetes.io/{key}"))?.first().cloned();
-        let account =
-            user.username.as_deref().and_then(|name| name.strip_prefix("system:serviceaccount:")?.split_once(':'));
+        let extra = |key: &str| {
+            user.extra
+                .as_ref()?
+                .get(&format!("authentication.kubernetes.io/{key}"))?
+                .first()
+                .cloned()
+        };
+        let account = user
+            .username
+            .as_deref()
+            .and_then(|name| name.strip_prefix("system:serviceaccount:")?.split_once(':'));
         match (account, extra("pod-name"), extra("pod-uid")) {
-            (Some((namespace, account)), Some(pod), Some(pod_uid)) => {
-                Ok(TokenOwner { namespace: namespace.into(), service_account: account.into(), pod, pod_uid })
-            }
+            (Some((namespace, account)), Some(pod), Some(pod_uid)) => Ok(TokenOwner {
+                namespace: namespace.into(),
+                service_account: account.into(),
+                pod,
+                pod_uid,
+            }),
             _ => Err(Refusal::bad_pod_token("is not bound to a pod")),
         }
     }
@@ -79,15 +134,25 @@ impl PodChecker {
         let (give_up, mut pause) = (Instant::now() + STATUS_LAG, FIRST_POLL);
         loop {
             let pod = pods.get_opt(&owner.pod).await.map_err(request_fault)?;
-            let pod = pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&owner.pod_uid) && !has_ended(pod));
+            let pod = pod
+                .filter(|pod| pod.metadata.uid.as_ref() == Some(&owner.pod_uid) && !has_ended(pod));
             let pod = pod.ok_or_else(pod_gone)?;
-            let reported = pod.status.iter().flat_map(|status| status.pod_ips.iter().flatten());
-            let addresses: Vec<IpAddr> = reported.filter_map(|address| address.ip.parse().ok()).collect();
+            let reported = pod
+                .status
+                .iter()
+                .flat_map(|status| status.pod_ips.iter().flatten());
+            let addresses: Vec<IpAddr> = reported
+                .filter_map(|address| address.ip.parse().ok())
+                .collect();
             if !self.check_address || addresses.contains(&peer.to_canonical()) {
                 return Ok(pod);
             }
             if Instant::now() >= give_up {
-                return Err(wrong_address(owner, peer.to_canonical(), !addresses.is_empty()));
+                return Err(wrong_address(
+                    owner,
+                    peer.to_canonical(),
+                    !addresses.is_empty(),
+                ));
             }
             sleep(pause).await;
             pause *= 2;
@@ -97,14 +162,26 @@ impl PodChecker {
 
 /// A pod that has ended keeps its address in its status, though another pod may have it by now.
 pub(crate) fn has_ended(pod: &Pod) -> bool {
-    matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+    matches!(
+        pod.status
+            .as_ref()
+            .and_then(|status| status.phase.as_deref()),
+        Some("Succeeded" | "Failed")
+    )
 }
 
 pub(crate) fn container_named<'a>(pod: &'a Pod, name: &str) -> Result<&'a Container, Refusal> {
-    pod.spec.iter().flat_map(containers).find(|container| container.name == name).ok_or_else(|| {
-        let message = format!("the pod has no container named {:?}", clipped(name, 80));
-        Reason::UnknownContainer.refuse(message, "Set CLOUDTASER_WRAPPER_CONTAINER to the container's name.")
-    })
+    pod.spec
+        .iter()
+        .flat_map(containers)
+        .find(|container| container.name == name)
+        .ok_or_else(|| {
+            let message = format!("the pod has no container named {:?}", clipped(name, 80));
+            Reason::UnknownContainer.refuse(
+                message,
+                "Set CLOUDTASER_WRAPPER_CONTAINER to the container's name.",
+            )
+        })
 }
 
 /// The API server's text is matched and not passed on, since an authenticator may quote the token.
@@ -113,7 +190,10 @@ fn explain_rejection(error: &str) -> Refusal {
         Refusal::bad_pod_token("has expired")
     } else if error.contains("audience") {
         Refusal::bad_pod_token("has the wrong audience")
-    } else if ["invalidated", "not found", "does not match"].iter().any(|words| error.contains(words)) {
+    } else if ["invalidated", "not found", "does not match"]
+        .iter()
+        .any(|words| error.contains(words))
+    {
         pod_gone()
     } else if error.contains("not valid yet") || error.contains("in the future") {
         api_fault("its clock is behind the one that issued the pod token")
@@ -132,8 +212,10 @@ fn pod_gone() -> Refusal {
 fn wrong_address(owner: &TokenOwner, peer: IpAddr, has_address: bool) -> Refusal {
     let pod = format!("{}/{}", owner.namespace, owner.pod);
     if !has_address {
-        return Reason::PodAddressPending
-            .refuse(format!("the pod {pod} has no address yet"), "Check its node's kubelet.");
+        return Reason::PodAddressPending.refuse(
+            format!("the pod {pod} has no address yet"),
+            "Check its node's kubelet.",
+        );
     }
     Reason::PodAddressMismatch.refuse(
         format!("the token of the pod {pod} came from {peer}, which is not that pod's address"),

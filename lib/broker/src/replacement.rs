@@ -8,7 +8,9 @@ use cloudtaser_kube_api::{CallError, call};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
-use kube::api::{ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams};
+use kube::api::{
+    ApiResource, DynamicObject, EvictParams, GroupVersionKind, ListParams, Patch, PatchParams,
+};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
@@ -30,14 +32,21 @@ pub(crate) enum Progress {
 
 /// A Job would count a replaced pod as a failure, and a node owns only the mirror of a static pod.
 pub(crate) fn is_possible(pod: &Pod) -> bool {
-    controller_of(&pod.metadata).is_some_and(|owner| !["Job", "Node"].contains(&owner.kind.as_str()))
+    controller_of(&pod.metadata)
+        .is_some_and(|owner| !["Job", "Node"].contains(&owner.kind.as_str()))
 }
 
 pub(crate) async fn is_under_way(api: &Client, pod: &Pod) -> Result<bool, CallError> {
-    Ok(Workload::of(api, pod).await?.is_some_and(|workload| workload.has_moved_on_from(pod)))
+    Ok(Workload::of(api, pod)
+        .await?
+        .is_some_and(|workload| workload.has_moved_on_from(pod)))
 }
 
-pub(crate) async fn ask(api: &Client, pod: &Pod, outdated_for: Duration) -> Result<Progress, CallError> {
+pub(crate) async fn ask(
+    api: &Client,
+    pod: &Pod,
+    outdated_for: Duration,
+) -> Result<Progress, CallError> {
     if pod.metadata.deletion_timestamp.is_some() {
         return Ok(Progress::UnderWay);
     }
@@ -48,7 +57,10 @@ pub(crate) async fn ask(api: &Client, pod: &Pod, outdated_for: Duration) -> Resu
     };
     match asked {
         // Another replica got there first, or a disruption budget says not yet.
-        Err(CallError { status: Some(409 | 429), .. }) => Ok(Progress::Wait),
+        Err(CallError {
+            status: Some(409 | 429),
+            ..
+        }) => Ok(Progress::Wait),
         other => other,
     }
 }
@@ -64,42 +76,71 @@ impl Workload {
     async fn of(api: &Client, pod: &Pod) -> Result<Option<Self>, CallError> {
         let namespace = pod.namespace().unwrap_or_default();
         let fetch = async |owner: Option<&OwnerReference>, kinds: &[&str]| {
-            let Some(owner) = owner.filter(|it| it.api_version == "apps/v1" && kinds.contains(&it.kind.as_str()))
+            let Some(owner) =
+                owner.filter(|it| it.api_version == "apps/v1" && kinds.contains(&it.kind.as_str()))
             else {
                 return Ok(None);
             };
             let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("apps", "v1", &owner.kind));
             let api = Api::<DynamicObject>::namespaced_with(api.clone(), &namespace, &resource);
             // The name becomes part of a URL, and the API server does not check an owner's.
-            let is_name = owner.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
-            let object = if is_name { call(api.get_opt(&owner.name)).await? } else { None };
-            Ok(object.filter(|it| it.metadata.uid.as_ref() == Some(&owner.uid)).map(|object| Self { api, object }))
+            let is_name = owner
+                .name
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
+            let object = if is_name {
+                call(api.get_opt(&owner.name)).await?
+            } else {
+                None
+            };
+            Ok(object
+                .filter(|it| it.metadata.uid.as_ref() == Some(&owner.uid))
+                .map(|object| Self { api, object }))
         };
         let owner = controller_of(&pod.metadata);
         match fetch(owner, &["ReplicaSet"]).await? {
-            Some(replicas) => fetch(controller_of(&replicas.object.metadata), &["Deployment"]).await,
+            Some(replicas) => {
+                fetch(controller_of(&replicas.object.metadata), &["Deployment"]).await
+            }
             None => fetch(owner, &["StatefulSet", "DaemonSet"]).await,
         }
     }
 
     fn restarted_at(&self) -> Option<&str> {
-        self.object.data.pointer("/spec/template/metadata/annotations")?.get(RESTARTED_AT)?.as_str()
+        self.object
+            .data
+            .pointer("/spec/template/metadata/annotations")?
+            .get(RESTARTED_AT)?
+            .as_str()
     }
 
     fn has_moved_on_from(&self, pod: &Pod) -> bool {
-        self.restarted_at().is_some_and(|at| pod.annotations().get(RESTARTED_AT).is_none_or(|own| own != at))
+        self.restarted_at().is_some_and(|at| {
+            pod.annotations()
+                .get(RESTARTED_AT)
+                .is_none_or(|own| own != at)
+        })
     }
 
     async fn restart_for(&self, pod: &Pod) -> Result<Progress, CallError> {
         let field = |pointer| self.object.data.pointer(pointer).unwrap_or(&Value::Null);
-        let has_partition = field("/spec/updateStrategy/rollingUpdate/partition").as_u64().is_some_and(|it| it > 0);
-        if field("/spec/updateStrategy/type") == "OnDelete" || field("/spec/paused") == true || has_partition {
+        let has_partition = field("/spec/updateStrategy/rollingUpdate/partition")
+            .as_u64()
+            .is_some_and(|it| it > 0);
+        if field("/spec/updateStrategy/type") == "OnDelete"
+            || field("/spec/paused") == true
+            || has_partition
+        {
             return Ok(Progress::LeftToItsOwner);
         }
         if self.has_moved_on_from(pod) {
             return Ok(Progress::UnderWay);
         }
-        let (now, last) = (Timestamp::now(), self.restarted_at().and_then(|at| at.parse::<Timestamp>().ok()));
+        let (now, last) = (
+            Timestamp::now(),
+            self.restarted_at()
+                .and_then(|at| at.parse::<Timestamp>().ok()),
+        );
         if last.is_some_and(|last| now.duration_since(last).abs() < SHORTEST_INTERVAL) {
             return Ok(Progress::Wait);
         }
@@ -107,7 +148,12 @@ impl Workload {
             "metadata": { "resourceVersion": self.object.resource_version() },
             "spec": { "template": { "metadata": { "annotations": { RESTARTED_AT: format!("{now:.0}") } } } },
         });
-        call(self.api.patch(&self.object.name_any(), &PatchParams::default(), &Patch::Merge(patch))).await?;
+        call(self.api.patch(
+            &self.object.name_any(),
+            &PatchParams::default(),
+            &Patch::Merge(patch),
+        ))
+        .await?;
         tracing::info!(
             namespace = pod.namespace(),
             name = self.object.name_any(),
@@ -118,46 +164,71 @@ impl Workload {
 }
 
 /// For any other controller: the oldest outdated pod goes first, and only while every other one is ready.
-async fn evict_in_turn(api: &Client, pod: &Pod, outdated_for: Duration) -> Result<Progress, CallError> {
+async fn evict_in_turn(
+    api: &Client,
+    pod: &Pod,
+    outdated_for: Duration,
+) -> Result<Progress, CallError> {
     let pods = Api::<Pod>::namespaced(api.clone(), &pod.namespace().unwrap_or_default());
     // One that serves nobody costs nothing, and may be what the others wait for.
     if is_ready(pod) && !is_its_turn(&pods, pod, outdated_for).await? {
         return Ok(Progress::Wait);
     }
-    call(pods.evict(&pod.name_any(), &EvictParams::default())).await.map(|_| Progress::UnderWay)
+    call(pods.evict(&pod.name_any(), &EvictParams::default()))
+        .await
+        .map(|_| Progress::UnderWay)
 }
 
-async fn is_its_turn(pods: &Api<Pod>, pod: &Pod, outdated_for: Duration) -> Result<bool, CallError> {
-    let changed_at = Timestamp::now().checked_sub(outdated_for).unwrap_or(Timestamp::MIN);
+async fn is_its_turn(
+    pods: &Api<Pod>,
+    pod: &Pod,
+    outdated_for: Duration,
+) -> Result<bool, CallError> {
+    let changed_at = Timestamp::now()
+        .checked_sub(outdated_for)
+        .unwrap_or(Timestamp::MIN);
     let owner = |pod: &Pod| controller_of(&pod.metadata).map(|owner| owner.uid.clone());
     let rank = |pod: &Pod| (pod.creation_timestamp().map(|time| time.0), pod.name_any());
     let (mut ahead, mut last_move) = (0, changed_at);
-    let mut page = ListParams::default().labels(INJECTED_LABEL).limit(PAGE_SIZE);
+    let mut page = ListParams::default()
+        .labels(INJECTED_LABEL)
+        .limit(PAGE_SIZE);
     loop {
         let listed = call(pods.list(&page)).await?;
-        for other in listed.iter().filter(|it| owner(it) == owner(pod) && it.uid() != pod.uid() && !has_ended(it)) {
+        for other in listed
+            .iter()
+            .filter(|it| owner(it) == owner(pod) && it.uid() != pod.uid() && !has_ended(it))
+        {
             match running_since(other) {
                 // Times are in whole seconds, so a replacement that started at once can look outdated too.
-                _ if other.metadata.deletion_timestamp.is_some() || !is_ready(other) => return Ok(false),
+                _ if other.metadata.deletion_timestamp.is_some() || !is_ready(other) => {
+                    return Ok(false);
+                }
                 Some(since) if since < changed_at => ahead += i32::from(rank(other) < rank(pod)),
                 _ => last_move = last_move.max(ready_since(other).unwrap_or(last_move)),
             }
         }
         page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
         if page.continue_token.is_none() {
-            return Ok(ahead == 0 || Timestamp::now().duration_since(last_move) > TURN.saturating_mul(ahead));
+            return Ok(ahead == 0
+                || Timestamp::now().duration_since(last_move) > TURN.saturating_mul(ahead));
         }
     }
 }
 
 fn controller_of(object: &ObjectMeta) -> Option<&OwnerReference> {
-    object.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))
+    object
+        .owner_references
+        .iter()
+        .flatten()
+        .find(|owner| owner.controller == Some(true))
 }
 
 /// When its last container started, if they all run.
 fn running_since(pod: &Pod) -> Option<Timestamp> {
     let containers = pod.status.as_ref()?.container_statuses.iter().flatten();
-    let started = containers.map(|it| Some(it.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0));
+    let started =
+        containers.map(|it| Some(it.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0));
     started.collect::<Option<Vec<_>>>()?.into_iter().max()
 }
 
@@ -166,7 +237,16 @@ fn is_ready(pod: &Pod) -> bool {
 }
 
 fn ready_since(pod: &Pod) -> Option<Timestamp> {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let ready = conditions.find(|condition| condition.type_ == "Ready" && condition.status == "True")?;
-    Some(ready.last_transition_time.as_ref().map_or(Timestamp::MIN, |time| time.0))
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let ready =
+        conditions.find(|condition| condition.type_ == "Ready" && condition.status == "True")?;
+    Some(
+        ready
+            .last_transition_time
+            .as_ref()
+            .map_or(Timestamp::MIN, |time| time.0),
+    )
 }

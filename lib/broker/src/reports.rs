@@ -21,17 +21,35 @@ use crate::replacement::{self, Progress};
 /// A container gets one Event of each reason in this time, however much it reports.
 const EVENT_WINDOW_SECONDS: i64 = 10;
 
-pub(crate) async fn hear(api: &Client, pod: &Pod, container: &str, report: &Report) -> Result<Heard, Refusal> {
+pub(crate) async fn hear(
+    api: &Client,
+    pod: &Pod,
+    container: &str,
+    report: &Report,
+) -> Result<Heard, Refusal> {
     let (mut heard, mut message) = (Heard::default(), clipped(&report.message, 800).into_owned());
     let (kind, reason) = match report.kind() {
         Kind::Stopping => {
-            return Ok(Heard { replacing: replacement::is_under_way(api, pod).await.map_err(api_fault)?, ..heard });
+            return Ok(Heard {
+                replacing: replacement::is_under_way(api, pod)
+                    .await
+                    .map_err(api_fault)?,
+                ..heard
+            });
         }
         Kind::Outdated => {
             check_may_restart(pod, container)?;
             let outdated_for = Duration::from_secs(report.outdated_seconds.into());
-            match replacement::ask(api, pod, outdated_for).await.map_err(api_fault)? {
-                Progress::Wait => return Ok(Heard { wait: true, ..heard }),
+            match replacement::ask(api, pod, outdated_for)
+                .await
+                .map_err(api_fault)?
+            {
+                Progress::Wait => {
+                    return Ok(Heard {
+                        wait: true,
+                        ..heard
+                    });
+                }
                 Progress::UnderWay => {
                     (heard.replacing, message) = (true, message + ". The pod is being replaced");
                     ("Normal", "SecretsRotated")
@@ -46,10 +64,15 @@ pub(crate) async fn hear(api: &Client, pod: &Pod, container: &str, report: &Repo
         Kind::NotRotated => ("Warning", "SecretsNotRotated"),
         Kind::LeaseEnding => ("Warning", "LeaseEnding"),
         Kind::Unspecified => {
-            return Err(Reason::Malformed.refuse("the report is of a newer kind", "Upgrade the chart."));
+            return Err(
+                Reason::Malformed.refuse("the report is of a newer kind", "Upgrade the chart.")
+            );
         }
     };
-    record(api, pod, container, (kind, reason), &message).await.map(|()| heard).map_err(api_fault)
+    record(api, pod, container, (kind, reason), &message)
+        .await
+        .map(|()| heard)
+        .map_err(api_fault)
 }
 
 /// A pod's settings cannot be edited, so a process in one that asked for no restarts cannot cause one.
@@ -57,7 +80,10 @@ fn check_may_restart(pod: &Pod, container: &str) -> Result<(), Refusal> {
     let mut variables = container_named(pod, container)?.env.iter().flatten();
     match variables.rfind(|it| it.name.strip_prefix(SETTING_PREFIX) == Some(ROTATION)) {
         Some(setting) if setting.value.as_deref() == Some(Rotation::Restart.as_str()) => Ok(()),
-        _ => Err(Reason::Malformed.refuse("this container was not admitted with the rotation `restart`", "")),
+        _ => Err(Reason::Malformed.refuse(
+            "this container was not admitted with the rotation `restart`",
+            "",
+        )),
     }
 }
 
@@ -72,7 +98,10 @@ async fn record(
     (container, reason, now.as_second() / EVENT_WINDOW_SECONDS).hash(&mut name);
     let name = format!("{}.{:016x}", pod.uid().unwrap_or_default(), name.finish());
     let event = Event {
-        metadata: ObjectMeta { name: Some(name), ..ObjectMeta::default() },
+        metadata: ObjectMeta {
+            name: Some(name),
+            ..ObjectMeta::default()
+        },
         ..events::event(
             pod.object_ref(&()),
             (kind, reason),

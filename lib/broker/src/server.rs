@@ -83,8 +83,15 @@ impl Broker {
         let strangers = Lobby::new(MAX_STRANGERS);
         loop {
             let (socket, from) = listen::accept(&listener).await;
-            let (Some(guest), broker) = (strangers.enter(from.ip()), self.clone()) else { continue };
-            tokio::spawn(async move { broker.recent.track(pin!(broker.serve_wrapper(guest, socket, from))).await });
+            let (Some(guest), broker) = (strangers.enter(from.ip()), self.clone()) else {
+                continue;
+            };
+            tokio::spawn(async move {
+                broker
+                    .recent
+                    .track(pin!(broker.serve_wrapper(guest, socket, from)))
+                    .await
+            });
         }
     }
 
@@ -94,15 +101,28 @@ impl Broker {
     }
 
     /// Ends quietly where the wrapper has gone or never spoke, since there is nobody to tell.
-    async fn serve_wrapper(&self, guest: Guest<IpAddr>, socket: TcpStream, from: SocketAddr) -> Option<()> {
+    async fn serve_wrapper(
+        &self,
+        guest: Guest<IpAddr>,
+        socket: TcpStream,
+        from: SocketAddr,
+    ) -> Option<()> {
         socket.set_nodelay(true).ok()?;
         let greeting = async {
             let mut wrapper = self.tls.accept(socket).await.ok()?;
             let request: VouchRequest = framed::read(&mut wrapper, MAX_REQUEST_FRAME).await.ok()?;
-            Some((tls::peer_key(wrapper.get_ref().1.peer_certificates())?, wrapper, request))
+            Some((
+                tls::peer_key(wrapper.get_ref().1.peer_certificates())?,
+                wrapper,
+                request,
+            ))
         };
         let (key, mut wrapper, request) = guest.greet(REQUEST_TIMEOUT, greeting).await?;
-        let time = if request.lasting { Duration::MAX } else { DELIVERY_TIME };
+        let time = if request.lasting {
+            Duration::MAX
+        } else {
+            DELIVERY_TIME
+        };
         let (outcome, pipe) = Box::pin(self.answer(request, key, from)).await.unwrap_or_else(|refusal| {
             // Passing faults are in the link's status and log already, and wrappers repeat them many times.
             if !refusal.retry {
@@ -110,18 +130,41 @@ impl Broker {
             }
             (Outcome::Refusal(refusal), None)
         });
-        let result = if let Outcome::Refusal(refusal) = &outcome { refusal.reason.as_str() } else { "allowed" };
-        self.requests.get_or_create(&labels([("result", &result)])).inc();
-        framed::write(&mut wrapper, &VouchReply { outcome: Some(outcome) }).await.ok()?;
-        let Some(mut pipe) = pipe else { return wrapper.shutdown().await.ok() };
+        let result = if let Outcome::Refusal(refusal) = &outcome {
+            refusal.reason.as_str()
+        } else {
+            "allowed"
+        };
+        self.requests
+            .get_or_create(&labels([("result", &result)]))
+            .inc();
+        framed::write(
+            &mut wrapper,
+            &VouchReply {
+                outcome: Some(outcome),
+            },
+        )
+        .await
+        .ok()?;
+        let Some(mut pipe) = pipe else {
+            return wrapper.shutdown().await.ok();
+        };
         let port_has_left = pipe.stream.writer().stopped();
-        let carrying = copy_bidirectional_with_sizes(&mut wrapper, &mut pipe.stream, BUFFER_BYTES, BUFFER_BYTES);
+        let carrying = copy_bidirectional_with_sizes(
+            &mut wrapper,
+            &mut pipe.stream,
+            BUFFER_BYTES,
+            BUFFER_BYTES,
+        );
         let carried = tokio::select! {
             carried = timeout(time, carrying) => carried.ok()?,
             // A wrapper must not hold its place by never closing.
             () = async { _ = port_has_left.await; sleep(REQUEST_TIMEOUT).await } => return None,
         };
-        carried.err().filter(quic::is_busy).map(|_| pipe.uplink.was_turned_away(&pipe.way))
+        carried
+            .err()
+            .filter(quic::is_busy)
+            .map(|_| pipe.uplink.was_turned_away(&pipe.way))
     }
 
     /// The pod is checked first, so that a stranger learns nothing about the link.
@@ -137,17 +180,34 @@ impl Broker {
         // Before the link, so that a pod that must wait for that does so protected.
         let from_agent = self.gate.pass(&pod, key, &mut facts).await?;
         if let Some(report) = &request.report {
-            return Ok((Outcome::Heard(reports::hear(&self.pods.api, &pod, &facts.container, report).await?), None));
+            return Ok((
+                Outcome::Heard(
+                    reports::hear(&self.pods.api, &pod, &facts.container, report).await?,
+                ),
+                None,
+            ));
         }
-        let grace = pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
+        let grace = pod
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.termination_grace_period_seconds);
         let vouched = Vouched {
             replaceable: replacement::is_possible(&pod),
-            grace_seconds: grace.and_then(|seconds| seconds.try_into().ok()).unwrap_or_default(),
+            grace_seconds: grace
+                .and_then(|seconds| seconds.try_into().ok())
+                .unwrap_or_default(),
             ..from_agent
         };
         if self.direct.is_some() {
             let workload = format!("{}/{}", facts.namespace, facts.service_account);
-            return Ok((Outcome::Vouched(Vouched { store: self.direct.clone(), workload, ..vouched }), None));
+            return Ok((
+                Outcome::Vouched(Vouched {
+                    store: self.direct.clone(),
+                    workload,
+                    ..vouched
+                }),
+                None,
+            ));
         }
         let uplink = self.uplink.borrow().clone()?;
         let (way, stream) = uplink.open_stream().await?;
@@ -159,8 +219,19 @@ impl Broker {
             expires_at: (now + VOUCHER_LIFETIME).as_second(),
             ..facts
         };
-        let vouched =
-            Vouched { voucher: Some(voucher::sign(&voucher, &self.key)), port_key: way.port.to_vec(), ..vouched };
-        Ok((Outcome::Vouched(vouched), Some(Pipe { uplink, way, stream, _places })))
+        let vouched = Vouched {
+            voucher: Some(voucher::sign(&voucher, &self.key)),
+            port_key: way.port.to_vec(),
+            ..vouched
+        };
+        Ok((
+            Outcome::Vouched(vouched),
+            Some(Pipe {
+                uplink,
+                way,
+                stream,
+                _places,
+            }),
+        ))
     }
 }

@@ -17,7 +17,9 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use crate::{ATTEMPTS, Attempt, Credentials, Order, PROTECT, Protected, RETIRE, Refused, STATUS, Status};
+use crate::{
+    ATTEMPTS, Attempt, Credentials, Order, PROTECT, Protected, RETIRE, Refused, STATUS, Status,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Half of the wrapper's wait, so that it hears of a silent agent.
@@ -49,8 +51,13 @@ impl Client {
         self.call(agent, "GET", STATUS, String::new()).await
     }
 
-    pub async fn protect(&self, agent: SocketAddr, order: &Order) -> Result<Result<Protected, Refused>, Fault> {
-        self.call(agent, "POST", PROTECT, serde_json::json!(order).to_string()).await
+    pub async fn protect(
+        &self,
+        agent: SocketAddr,
+        order: &Order,
+    ) -> Result<Result<Protected, Refused>, Fault> {
+        self.call(agent, "POST", PROTECT, serde_json::json!(order).to_string())
+            .await
     }
 
     pub async fn attempts(&self, agent: SocketAddr) -> Result<Vec<Attempt>, Fault> {
@@ -68,14 +75,25 @@ impl Client {
         path: &str,
         body: String,
     ) -> Result<T, Fault> {
-        let unreachable = |why: String| Fault::Unreachable(format!("the agent at {agent} does not answer: {why}"));
+        let unreachable = |why: String| {
+            Fault::Unreachable(format!("the agent at {agent} does not answer: {why}"))
+        };
         let exchange = async {
             let tls = TlsConnector::from(self.credentials.current()?);
             let socket = timeout(CONNECT_TIMEOUT, TcpStream::connect(agent)).await??;
             socket.set_nodelay(true)?;
-            let stream = tls.connect(self.server_name.clone().unwrap_or(agent.ip().into()), socket).await?;
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-            let request = Request::builder().method(method).uri(path).header("host", agent.to_string());
+            let stream = tls
+                .connect(
+                    self.server_name.clone().unwrap_or(agent.ip().into()),
+                    socket,
+                )
+                .await?;
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+            let request = Request::builder()
+                .method(method)
+                .uri(path)
+                .header("host", agent.to_string());
             let request = request.body(Full::<Bytes>::from(body))?;
             let ask = async move {
                 let (head, body) = sender.send_request(request).await?.into_parts();
@@ -90,17 +108,21 @@ impl Client {
                 (answer, _) => answer,
             }
         };
-        let answer = timeout(DEADLINE, exchange).await.map_err(|_| unreachable("it took too long".into()))?;
+        let answer = timeout(DEADLINE, exchange)
+            .await
+            .map_err(|_| unreachable("it took too long".into()))?;
         let (status, body) = answer.map_err(|error| match tls_error(&*error) {
-            Some(error) => {
-                Fault::Tls(format!("TLS with the agent at {agent} failed: {error}. {}", likely_cause(error)))
-            }
+            Some(error) => Fault::Tls(format!(
+                "TLS with the agent at {agent} failed: {error}. {}",
+                likely_cause(error)
+            )),
             None => unreachable(root_cause(&*error)),
         })?;
         let body = body.to_bytes();
         let words = || printable(&clipped(&String::from_utf8_lossy(&body), 300));
         match status {
-            StatusCode::OK => serde_json::from_slice(&body).map_err(|_| unreachable("its reply is unreadable".into())),
+            StatusCode::OK => serde_json::from_slice(&body)
+                .map_err(|_| unreachable("its reply is unreadable".into())),
             StatusCode::FORBIDDEN => Err(Fault::Tls(format!(
                 "the agent at {agent} refuses the operator's certificate: {}. Issue the operator one for client use alone",
                 words()
@@ -125,9 +147,9 @@ fn likely_cause(error: &rustls::Error) -> &'static str {
         InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
             "The agent's certificate must name mtls.serverName or, without that, the node's address"
         }
-        InvalidCertificate(Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. }) => {
-            "The agent's certificate is not valid now. Renew it, and check both clocks"
-        }
+        InvalidCertificate(
+            Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. },
+        ) => "The agent's certificate is not valid now. Renew it, and check both clocks",
         InvalidCertificate(_) => "The agent's certificate must be one for server use",
         AlertReceived(AlertDescription::CertificateExpired) => {
             "The operator's certificate is not valid now. Renew it, and check both clocks"

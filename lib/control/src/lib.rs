@@ -133,13 +133,39 @@ pub enum Target {
 
 impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { vector, reader, reader_pid, reader_uid, target_pid, .. } = self;
-        let outcome = if self.denied { "denied" } else { "audit mode allowed" };
-        write!(f, "{outcome} {vector} by \"{reader}\" (pid {reader_pid}, uid {reader_uid}) against ")?;
-        let what = if *target_pid == 0 { "a file".into() } else { format!("pid {target_pid}") };
+        let Self {
+            vector,
+            reader,
+            reader_pid,
+            reader_uid,
+            target_pid,
+            ..
+        } = self;
+        let outcome = if self.denied {
+            "denied"
+        } else {
+            "audit mode allowed"
+        };
+        write!(
+            f,
+            "{outcome} {vector} by \"{reader}\" (pid {reader_pid}, uid {reader_uid}) against "
+        )?;
+        let what = if *target_pid == 0 {
+            "a file".into()
+        } else {
+            format!("pid {target_pid}")
+        };
         match &self.target {
-            Target::Container { namespace, pod, container, .. } => {
-                write!(f, "{what} in the container {container} of {namespace}/{pod}")
+            Target::Container {
+                namespace,
+                pod,
+                container,
+                ..
+            } => {
+                write!(
+                    f,
+                    "{what} in the container {container} of {namespace}/{pod}"
+                )
             }
             Target::Gone { id } => write!(f, "{what} in the container {id}"),
             Target::Agent => write!(f, "the agent"),

@@ -28,7 +28,12 @@ pub enum Round {
 }
 
 /// There is news once a lease nears its maximum age or, with `to_the_end`, once one is gone.
-pub async fn round(store: &Store, token: &Token, leases: &[Lease], to_the_end: bool) -> Result<Round, StoreError> {
+pub async fn round(
+    store: &Store,
+    token: &Token,
+    leases: &[Lease],
+    to_the_end: bool,
+) -> Result<Round, StoreError> {
     let (mut standing, mut alive) = renew(store, token, leases).await;
     if matches!(standing, Err(RenewError::Gone)) {
         sleep(SECOND_LOOK).await;
@@ -40,44 +45,88 @@ pub async fn round(store: &Store, token: &Token, leases: &[Lease], to_the_end: b
         Err(RenewError::Gone) if to_the_end && !alive.is_empty() => Round::News(alive),
         Err(RenewError::Gone) => {
             let paths = Vec::from_iter(leases.iter().map(|lease| lease.path.as_str())).join(", ");
-            Round::Dead(Reason::TicketDead.refuse(format!("a lease of {paths} has expired or was revoked"), ""))
+            Round::Dead(
+                Reason::TicketDead
+                    .refuse(format!("a lease of {paths} has expired or was revoked"), ""),
+            )
         }
         Err(RenewError::Store(error)) => return Err(error),
     })
 }
 
 /// Each is tried, so that one whose database is down does not let the others lapse. If some are gone, the rest come too.
-async fn renew(store: &Store, token: &Token, leases: &[Lease]) -> (Result<Standing, RenewError>, Vec<Lease>) {
-    let mut results =
-        vec![store.renew_token(token).await.map(|left| Standing { next_renewal: left / 3, is_ending: false })];
+async fn renew(
+    store: &Store,
+    token: &Token,
+    leases: &[Lease],
+) -> (Result<Standing, RenewError>, Vec<Lease>) {
+    let mut results = vec![store.renew_token(token).await.map(|left| Standing {
+        next_renewal: left / 3,
+        is_ending: false,
+    })];
     for lease in leases {
         let left = match lease.renewable {
             true => store.renew_lease(token, lease).await,
             false => {
-                let age = Timestamp::now().as_second().saturating_sub(lease.issued_at).try_into().unwrap_or(0);
-                lease.seconds.checked_sub(age).map(Duration::from_secs).ok_or(RenewError::Gone)
+                let age = Timestamp::now()
+                    .as_second()
+                    .saturating_sub(lease.issued_at)
+                    .try_into()
+                    .unwrap_or(0);
+                lease
+                    .seconds
+                    .checked_sub(age)
+                    .map(Duration::from_secs)
+                    .ok_or(RenewError::Gone)
             }
         };
         results.push(left.map(|left| standing(Duration::from_secs(lease.seconds), left)));
     }
     let is_gone = |result: &Result<_, _>| matches!(result, Err(RenewError::Gone));
     if results.iter().any(is_gone) {
-        let of_a_live_token = results.split_first().filter(|(token, _)| !is_gone(token)).map_or(&[][..], |it| it.1);
-        let alive = leases.iter().zip(of_a_live_token).filter(|(_, result)| !is_gone(result));
-        return (Err(RenewError::Gone), alive.map(|(lease, _)| lease.clone()).collect());
+        let of_a_live_token = results
+            .split_first()
+            .filter(|(token, _)| !is_gone(token))
+            .map_or(&[][..], |it| it.1);
+        let alive = leases
+            .iter()
+            .zip(of_a_live_token)
+            .filter(|(_, result)| !is_gone(result));
+        return (
+            Err(RenewError::Gone),
+            alive.map(|(lease, _)| lease.clone()).collect(),
+        );
     }
-    let all = results.into_iter().try_fold(Standing { next_renewal: Duration::MAX, is_ending: false }, |all, one| {
-        let one = one?;
-        Ok(Standing { next_renewal: all.next_renewal.min(one.next_renewal), is_ending: all.is_ending || one.is_ending })
-    });
+    let all = results.into_iter().try_fold(
+        Standing {
+            next_renewal: Duration::MAX,
+            is_ending: false,
+        },
+        |all, one| {
+            let one = one?;
+            Ok(Standing {
+                next_renewal: all.next_renewal.min(one.next_renewal),
+                is_ending: all.is_ending || one.is_ending,
+            })
+        },
+    );
     (all, Vec::new())
 }
 
 /// Renewing at a third leaves two thirds for an outage, and shows the maximum age before half is gone.
 fn standing(duration: Duration, left: Duration) -> Standing {
-    match left.checked_sub(duration / 2).filter(|until_ending| !until_ending.is_zero()) {
-        Some(until_ending) => Standing { next_renewal: until_ending.min(duration / 3), is_ending: false },
-        None => Standing { next_renewal: left, is_ending: true },
+    match left
+        .checked_sub(duration / 2)
+        .filter(|until_ending| !until_ending.is_zero())
+    {
+        Some(until_ending) => Standing {
+            next_renewal: until_ending.min(duration / 3),
+            is_ending: false,
+        },
+        None => Standing {
+            next_renewal: left,
+            is_ending: true,
+        },
     }
 }
 

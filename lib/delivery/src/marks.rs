@@ -16,23 +16,38 @@ const POLLS_FOR_A_STEP_BACK: u8 = 6;
 /// What a poll found. It fails if the store cannot say.
 pub fn of_poll(path: &str, polled: Result<Option<Reading>, ReadError>) -> Result<Mark, StoreError> {
     match polled {
-        Ok(Some(Reading { source: Source::KeyValue(mark), .. })) => Ok(mark),
-        Ok(_) | Err(ReadError::NeedsData(_) | ReadError::Store(StoreError::NotFound | StoreError::Deleted)) => {
-            Ok(without_value(path, ABSENT))
-        }
+        Ok(Some(Reading {
+            source: Source::KeyValue(mark),
+            ..
+        })) => Ok(mark),
+        Ok(_)
+        | Err(
+            ReadError::NeedsData(_) | ReadError::Store(StoreError::NotFound | StoreError::Deleted),
+        ) => Ok(without_value(path, ABSENT)),
         Err(ReadError::Store(StoreError::Denied)) => Ok(without_value(path, DENIED)),
         Err(ReadError::Store(error)) => Err(error),
     }
 }
 
 pub fn without_value(path: &str, why: &[u8]) -> Mark {
-    Mark { path: path.into(), fingerprint: why.into(), ..Mark::default() }
+    Mark {
+        path: path.into(),
+        fingerprint: why.into(),
+        ..Mark::default()
+    }
 }
 
 pub fn check_not_stale(read: &[Mark], known: &[Mark]) -> Result<(), Refusal> {
-    match read.iter().find(|read| known.iter().any(|known| known.path == read.path && is_older(read, known))) {
+    match read.iter().find(|read| {
+        known
+            .iter()
+            .any(|known| known.path == read.path && is_older(read, known))
+    }) {
         Some(stale) => Err(Reason::StaleRead.refuse(
-            format!("the store gave an older version of {} than it has before", stale.path),
+            format!(
+                "the store gave an older version of {} than it has before",
+                stale.path
+            ),
             "If this lasts, check the store's standby nodes.",
         )),
         None => Ok(()),
@@ -53,7 +68,12 @@ pub struct Tracker {
 
 impl Tracker {
     pub fn new(held: Mark) -> Self {
-        Self { latest: held.clone(), held, differing: 0, older: 0 }
+        Self {
+            latest: held.clone(),
+            held,
+            differing: 0,
+            older: 0,
+        }
     }
 
     /// Returns whether to tell the wrapper now.
@@ -67,15 +87,25 @@ impl Tracker {
         } else {
             self.older = 0;
             // A path without a value keeps its time, so that a stale read cannot bring an earlier version back.
-            self.latest = Mark { created: polled.created.max(self.latest.created), ..polled.clone() };
+            self.latest = Mark {
+                created: polled.created.max(self.latest.created),
+                ..polled.clone()
+            };
         }
         let differs = self.latest.fingerprint != self.held.fingerprint;
-        self.differing = if differs { self.differing.saturating_add(1) } else { 0 };
+        self.differing = if differs {
+            self.differing.saturating_add(1)
+        } else {
+            0
+        };
         self.differing >= POLLS_FOR_A_CHANGE
     }
 
     pub fn latest(&self) -> Mark {
-        Mark { role: self.held.role.clone(), ..self.latest.clone() }
+        Mark {
+            role: self.held.role.clone(),
+            ..self.latest.clone()
+        }
     }
 }
 
@@ -88,15 +118,26 @@ mod tests {
 
     /// A KV v2 version by its time, or for 0 a deleted one.
     fn version(time: i64) -> Mark {
-        let fingerprint = if time == 0 { ABSENT.into() } else { time.to_be_bytes().into() };
-        Mark { created: time, fingerprint, ..Mark::default() }
+        let fingerprint = if time == 0 {
+            ABSENT.into()
+        } else {
+            time.to_be_bytes().into()
+        };
+        Mark {
+            created: time,
+            fingerprint,
+            ..Mark::default()
+        }
     }
 
     /// What a wrapper is told, if it watches again each time.
     fn announced(held: Mark, polls: impl IntoIterator<Item = Mark>) -> Vec<Mark> {
         let mut tracker = Tracker::new(held);
         let tell = |polled| {
-            tracker.sees(&polled).then(|| tracker.latest.clone()).inspect(|it| tracker = Tracker::new(it.clone()))
+            tracker
+                .sees(&polled)
+                .then(|| tracker.latest.clone())
+                .inspect(|it| tracker = Tracker::new(it.clone()))
         };
         polls.into_iter().filter_map(tell).collect()
     }
@@ -104,10 +145,22 @@ mod tests {
     #[test]
     fn one_wrong_answer_is_no_change_and_a_lasting_one_is() {
         assert_eq!(announced(version(5), [0, 5, 4, 5, 0, 5].map(version)), []);
-        assert_eq!(announced(version(5), [0, 0, 4, 4, 0].map(version)), [Mark { created: 5, ..version(0) }]);
+        assert_eq!(
+            announced(version(5), [0, 0, 4, 4, 0].map(version)),
+            [Mark {
+                created: 5,
+                ..version(0)
+            }]
+        );
         assert_eq!(announced(version(5), [4; 9].map(version)), [version(4)]);
-        let unversioned = |content: u8| Mark { fingerprint: vec![content; 32], ..Mark::default() };
-        assert_eq!(announced(unversioned(1), [2, 1, 2, 2, 1, 2].map(unversioned)), [unversioned(2)]);
+        let unversioned = |content: u8| Mark {
+            fingerprint: vec![content; 32],
+            ..Mark::default()
+        };
+        assert_eq!(
+            announced(unversioned(1), [2, 1, 2, 2, 1, 2].map(unversioned)),
+            [unversioned(2)]
+        );
     }
 
     proptest! {

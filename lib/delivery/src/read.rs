@@ -55,9 +55,13 @@ impl Reader<'_> {
             Purpose::Replace => Part::Dynamic,
             _ => Part::All,
         };
-        let read = |path: SecretPath| async move { (self.read_with_any(logins, &path, part).await, path) };
-        let mut reads = stream::iter(self.selection.all_paths()).map(read).buffered(CONCURRENT_READS);
-        let (mut all, mut variables, mut denied) = (Read::default(), Variables::new(self.selection), Vec::new());
+        let read =
+            |path: SecretPath| async move { (self.read_with_any(logins, &path, part).await, path) };
+        let mut reads = stream::iter(self.selection.all_paths())
+            .map(read)
+            .buffered(CONCURRENT_READS);
+        let (mut all, mut variables, mut denied) =
+            (Read::default(), Variables::new(self.selection), Vec::new());
         while let Some((reading, path)) = reads.next().await {
             match reading {
                 Ok((Some(Reading { fields, source }), login)) => {
@@ -71,17 +75,27 @@ impl Reader<'_> {
             }
         }
         if !denied.is_empty() {
-            let paths = denied.iter().map(SecretPath::as_str).collect::<Vec<_>>().join(", ");
+            let paths = denied
+                .iter()
+                .map(SecretPath::as_str)
+                .collect::<Vec<_>>()
+                .join(", ");
             let message = format!("the store denied {paths} to {}", self.workload);
             return Err(Reason::PathDenied.refuse(message, (self.remedy)(&denied)));
         }
         if let Some(lease) = all.leases.first().filter(|_| !self.request.renews) {
             return Err(Reason::LeaseUnattended.refuse(
-                format!("{} comes with a lease, and in exec mode no wrapper stays to renew it", lease.path),
+                format!(
+                    "{} comes with a lease, and in exec mode no wrapper stays to renew it",
+                    lease.path
+                ),
                 "Turn exec mode off, or use a KV secret.",
             ));
         }
-        Ok(Read { variables: variables.finish(&self.request.kept)?, ..all })
+        Ok(Read {
+            variables: variables.finish(&self.request.kept)?,
+            ..all
+        })
     }
 
     /// The first login that the store does not deny.
@@ -91,7 +105,11 @@ impl Reader<'_> {
         path: &SecretPath,
         part: Part,
     ) -> Result<(Option<Reading>, &'l Login), ReadError> {
-        for login in logins.iter().filter(|login| login.paths.contains(path)).collect::<Vec<_>>() {
+        for login in logins
+            .iter()
+            .filter(|login| login.paths.contains(path))
+            .collect::<Vec<_>>()
+        {
             match self.read_one(&login.token, path, part).await {
                 Err(ReadError::Store(StoreError::Denied)) => {}
                 reading => return Ok((reading?, login)),
@@ -101,7 +119,12 @@ impl Reader<'_> {
     }
 
     /// A standby also denies a token that it has not heard of yet, so a denial only counts once the token is known.
-    async fn read_one(&self, token: &Token, path: &SecretPath, part: Part) -> Result<Option<Reading>, ReadError> {
+    async fn read_one(
+        &self,
+        token: &Token,
+        path: &SecretPath,
+        part: Part,
+    ) -> Result<Option<Reading>, ReadError> {
         match self.store.read_secret(token, path.as_str(), part).await {
             Err(ReadError::Store(StoreError::Denied)) => {}
             reading => return reading,
@@ -119,12 +142,33 @@ impl Reader<'_> {
 
 impl Read {
     /// Without its tickets, which the caller seals in its own way: the one to watch with, and the one to renew with.
-    pub fn into_delivery(self, request: &FetchRequest, store: &Store) -> (Delivery, Option<Ticket>, Option<Ticket>) {
-        let Self { variables, marks, leases, leaseholder, .. } = self;
+    pub fn into_delivery(
+        self,
+        request: &FetchRequest,
+        store: &Store,
+    ) -> (Delivery, Option<Ticket>, Option<Ticket>) {
+        let Self {
+            variables,
+            marks,
+            leases,
+            leaseholder,
+            ..
+        } = self;
         (
-            Delivery { variables, store_verified: store.verifies_tls(), ..Delivery::default() },
-            (request.watches && !marks.is_empty()).then(|| Ticket { marks, ..Ticket::default() }),
-            (!leases.is_empty()).then(|| Ticket { store_token: leaseholder, leases, ..Ticket::default() }),
+            Delivery {
+                variables,
+                store_verified: store.verifies_tls(),
+                ..Delivery::default()
+            },
+            (request.watches && !marks.is_empty()).then(|| Ticket {
+                marks,
+                ..Ticket::default()
+            }),
+            (!leases.is_empty()).then(|| Ticket {
+                store_token: leaseholder,
+                leases,
+                ..Ticket::default()
+            }),
         )
     }
 
@@ -132,11 +176,17 @@ impl Read {
         let role = login.shared_role.as_ref().map(ToString::to_string);
         self.shared_roles.extend(role.clone());
         match source {
-            Source::KeyValue(mark) => self.marks.push(Mark { role: role.unwrap_or_default(), ..mark }),
+            Source::KeyValue(mark) => self.marks.push(Mark {
+                role: role.unwrap_or_default(),
+                ..mark
+            }),
             Source::Dynamic(None) => {}
             // A ticket keeps one token alive.
             Source::Dynamic(Some(_))
-                if *self.leaseholder.get_or_insert_with(|| login.token.0.clone()) != login.token.0 =>
+                if *self
+                    .leaseholder
+                    .get_or_insert_with(|| login.token.0.clone())
+                    != login.token.0 =>
             {
                 return Err(Reason::LeasesOfTwoRoles.refuse(
                     "this container's dynamic secrets come from two grants, and it can hold the leases of only one",
@@ -151,13 +201,25 @@ impl Read {
 
 pub fn selection_of(request: &FetchRequest) -> Result<Selection, Refusal> {
     Selection::from_wire(request)
-        .and_then(|all| all.all_paths().iter().try_for_each(|path| path.check_not_reserved()).map(|()| all))
+        .and_then(|all| {
+            all.all_paths()
+                .iter()
+                .try_for_each(|path| path.check_not_reserved())
+                .map(|()| all)
+        })
         .map_err(|error| Reason::PathInvalid.refuse(error, ""))
 }
 
 /// `cluster` is its name, with any options that say how it logs in.
-pub fn grant_command(cluster: &str, workload: &Workload, role: &RoleName, paths: &[SecretPath]) -> String {
-    let mut words = vec![format!("On the EU host: cloudtaser-cli source grant {cluster} {workload}")];
+pub fn grant_command(
+    cluster: &str,
+    workload: &Workload,
+    role: &RoleName,
+    paths: &[SecretPath],
+) -> String {
+    let mut words = vec![format!(
+        "On the EU host: cloudtaser-cli source grant {cluster} {workload}"
+    )];
     if *role != workload.default_role() {
         words.push(format!("--role {role}"));
     }

@@ -9,16 +9,22 @@ pub const BOOTSTRAP: &str = "On the EU host: cloudtaser-cli source bootstrap";
 pub fn of_request(error: StoreError) -> Refusal {
     let (reason, next_step) = match &error {
         StoreError::Sealed => (Reason::StoreSealed, "On the EU host: bao operator unseal"),
-        StoreError::Unreachable(_) | StoreError::Unavailable(_) => (Reason::StoreUnavailable, CHECK_STORE),
-        StoreError::RateLimited => (Reason::Busy, "If this lasts, raise the store's quota for the Port's address."),
+        StoreError::Unreachable(_) | StoreError::Unavailable(_) => {
+            (Reason::StoreUnavailable, CHECK_STORE)
+        }
+        StoreError::RateLimited => (
+            Reason::Busy,
+            "If this lasts, raise the store's quota for the Port's address.",
+        ),
         StoreError::Untrusted(_) => (
             Reason::StoreUntrusted,
             "If the store has a new CA, on the EU host: cloudtaser-cli source bootstrap --secretstore-ca-cert FILE",
         ),
         StoreError::Denied | StoreError::Settings(_) => (Reason::StoreRejectsPort, BOOTSTRAP),
-        _ => {
-            (Reason::StoreReplyInvalid, "Check that the Port's store address is the store's, and read the store's log.")
-        }
+        _ => (
+            Reason::StoreReplyInvalid,
+            "Check that the Port's store address is the store's, and read the store's log.",
+        ),
     };
     reason.refuse(error, next_step)
 }

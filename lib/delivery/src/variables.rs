@@ -22,15 +22,30 @@ pub struct Variables<'a> {
 
 impl<'a> Variables<'a> {
     pub fn new(selection: &'a Selection) -> Self {
-        Self { selection, chosen: BTreeMap::new(), bytes: 0 }
+        Self {
+            selection,
+            chosen: BTreeMap::new(),
+            bytes: 0,
+        }
     }
 
-    pub fn add(&mut self, path: &SecretPath, fields: Fields, is_dynamic: bool) -> Result<(), Refusal> {
+    pub fn add(
+        &mut self,
+        path: &SecretPath,
+        fields: Fields,
+        is_dynamic: bool,
+    ) -> Result<(), Refusal> {
         let selection = self.selection;
         let mut choose = |field: &str, name: &str, is_file| {
-            let variable =
-                |value: &Secret| Variable { name: name.into(), value: Some(value.clone()), is_file, is_dynamic };
-            fields.get(field).map_or(Ok(()), |value| self.choose(path, field, variable(value)))
+            let variable = |value: &Secret| Variable {
+                name: name.into(),
+                value: Some(value.clone()),
+                is_file,
+                is_dynamic,
+            };
+            fields
+                .get(field)
+                .map_or(Ok(()), |value| self.choose(path, field, variable(value)))
         };
         let files = || selection.files().iter().filter(|file| file.path == *path);
         files().try_for_each(|file| choose(&file.field, &file.file, true))?;
@@ -38,24 +53,40 @@ impl<'a> Variables<'a> {
             return Ok(());
         }
         if selection.env_map().is_empty() {
-            let mut others = fields.keys().filter(|field| !files().any(|file| file.field == **field));
+            let mut others = fields
+                .keys()
+                .filter(|field| !files().any(|file| file.field == **field));
             return others.try_for_each(|field| choose(field, field, false));
         }
-        let mut mapped = selection.env_map().iter().filter(|it| it.path.as_ref().is_none_or(|only| only == path));
+        let mut mapped = selection
+            .env_map()
+            .iter()
+            .filter(|it| it.path.as_ref().is_none_or(|only| only == path));
         mapped.try_for_each(|mapping| choose(&mapping.field, &mapping.name, false))
     }
 
     /// `kept` names what the wrapper already has, from paths that were not read.
     pub fn finish(self, kept: &[String]) -> Result<Vec<Variable>, Refusal> {
         let (selection, kept) = (self.selection, BTreeSet::from_iter(kept));
-        let variables = selection
-            .env_map()
+        let variables = selection.env_map().iter().map(|it| {
+            (
+                false,
+                &it.name,
+                &it.field,
+                it.path.as_ref().map_or(selection.paths(), slice::from_ref),
+            )
+        });
+        let files = selection
+            .files()
             .iter()
-            .map(|it| (false, &it.name, &it.field, it.path.as_ref().map_or(selection.paths(), slice::from_ref)));
-        let files = selection.files().iter().map(|it| (true, &it.file, &it.field, slice::from_ref(&it.path)));
+            .map(|it| (true, &it.file, &it.field, slice::from_ref(&it.path)));
         for (is_file, name, field, searched) in variables.chain(files) {
             if !kept.contains(name) && !self.chosen.contains_key(&(is_file, name.clone())) {
-                let searched = searched.iter().map(SecretPath::as_str).collect::<Vec<_>>().join(", ");
+                let searched = searched
+                    .iter()
+                    .map(SecretPath::as_str)
+                    .collect::<Vec<_>>()
+                    .join(", ");
                 let setting = if is_file { "files" } else { "env-map" };
                 return Err(Reason::FieldMissing.refuse(
                     format!("the field {field:?}, for {name}, is not in {searched}"),
@@ -63,32 +94,49 @@ impl<'a> Variables<'a> {
                 ));
             }
         }
-        Ok(self.chosen.into_values().map(|(_, variable)| variable).collect())
+        Ok(self
+            .chosen
+            .into_values()
+            .map(|(_, variable)| variable)
+            .collect())
     }
 
-    fn choose(&mut self, path: &SecretPath, field: &str, variable: Variable) -> Result<(), Refusal> {
+    fn choose(
+        &mut self,
+        path: &SecretPath,
+        field: &str,
+        variable: Variable,
+    ) -> Result<(), Refusal> {
         let name = variable.name.clone();
         if !Mapping::is_variable_name(&name) {
             return Err(Reason::FieldUnusable.refuse(
-                format!("the field {:?} in {path} cannot be the name of a variable", clipped(field, 80)),
+                format!(
+                    "the field {:?} in {path} cannot be the name of a variable",
+                    clipped(field, 80)
+                ),
                 "Rename it, or choose the other fields with an env-map.",
             ));
         }
         self.bytes += name.len() + variable.expose().len();
         if self.bytes > MAX_DELIVERY_BYTES {
-            let message =
-                format!("the field {field:?} in {path} takes the reply over its limit of {MAX_DELIVERY_BYTES} bytes");
+            let message = format!(
+                "the field {field:?} in {path} takes the reply over its limit of {MAX_DELIVERY_BYTES} bytes"
+            );
             return Err(Reason::TooLarge.refuse(message, USE_A_MAP));
         }
         if self.chosen.len() == MAX_VARIABLES {
-            let message = format!("{path} takes the reply over its limit of {MAX_VARIABLES} variables");
+            let message =
+                format!("{path} takes the reply over its limit of {MAX_VARIABLES} variables");
             return Err(Reason::TooLarge.refuse(message, USE_A_MAP));
         }
         match self.chosen.entry((variable.is_file, name.clone())) {
             Entry::Vacant(place) => _ = place.insert((path.clone(), variable)),
             Entry::Occupied(first) => {
                 return Err(Reason::FieldAmbiguous.refuse(
-                    format!("the field {field:?} is in both {} and {path}", first.get().0),
+                    format!(
+                        "the field {field:?} is in both {} and {path}",
+                        first.get().0
+                    ),
                     format!("Say which one in the env-map: {path}#{field}={name}"),
                 ));
             }

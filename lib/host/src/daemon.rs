@@ -3,7 +3,9 @@
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit};
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit,
+};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Runs a program's work. A failure is printed with its causes, and gives exit status 1.
@@ -13,7 +15,13 @@ pub fn main(program: &str, work: impl Future<Output = Result<()>>) -> ExitCode {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         // The usual soft limit of 1024 is for programs that use `select`.
         let most = getrlimit(Resource::Nofile).maximum;
-        _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        _ = setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: most,
+                maximum: most,
+            },
+        );
         let runtime = tokio::runtime::Runtime::new()?;
         let outcome = runtime.block_on(work);
         // A blocked DNS look-up must not hold up the exit.

@@ -18,7 +18,9 @@ pub fn read_text(path: &Path) -> Result<Zeroizing<String>> {
 }
 
 pub fn read_text_up_to(path: &Path, limit: u64) -> Result<Zeroizing<String>> {
-    let text = File::open(path).map_err(Into::into).and_then(|file| read_up_to(file, limit));
+    let text = File::open(path)
+        .map_err(Into::into)
+        .and_then(|file| read_up_to(file, limit));
     text.with_context(|| format!("cannot read {}", path.display()))
 }
 
@@ -31,7 +33,9 @@ pub fn read_up_to(source: impl Read, limit: u64) -> Result<Zeroizing<String>> {
     match source.take(limit + 1).read_to_string(&mut text) {
         Ok(length) if length as u64 > limit => bail!("it is over the limit of {limit} bytes"),
         Ok(_) => Ok(text),
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => bail!("it is not UTF-8 text. Save it as UTF-8"),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            bail!("it is not UTF-8 text. Save it as UTF-8")
+        }
         Err(error) => Err(error.into()),
     }
 }
@@ -54,9 +58,17 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, path: &Path, version: u32) ->
         anyhow!("{}:{line}: {}", path.display(), error.message())
     };
     let found = toml::from_str::<Versioned>(text).map_err(locate)?.version;
-    let found =
-        found.with_context(|| format!("{} has no version. Start it with: version = {version}", path.display()))?;
-    ensure!(found == version, "{} has version {found}, and this program reads {version}. Upgrade it", path.display());
+    let found = found.with_context(|| {
+        format!(
+            "{} has no version. Start it with: version = {version}",
+            path.display()
+        )
+    })?;
+    ensure!(
+        found == version,
+        "{} has version {found}, and this program reads {version}. Upgrade it",
+        path.display()
+    );
     toml::from_str(text).map_err(locate)
 }
 
@@ -85,14 +97,19 @@ pub fn create_private(path: &Path, content: &str) -> Result<()> {
 /// Removes a file, a link or a whole folder. It is no fault if there is none.
 pub fn remove(path: &Path) -> Result<()> {
     let is_folder = fs::symlink_metadata(path).is_ok_and(|it| it.is_dir());
-    match if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+    match if is_folder {
+        fs::remove_dir_all(path)
+    } else {
+        fs::remove_file(path)
+    } {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.with_context(|| format!("cannot remove {}", path.display())),
     }
 }
 
 pub fn exists(path: &Path) -> Result<bool> {
-    path.try_exists().with_context(|| format!("cannot read {}", path.display()))
+    path.try_exists()
+        .with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// Makes a new or renamed entry survive a power cut.
@@ -102,14 +119,17 @@ pub fn sync_folder_of(path: &Path) -> io::Result<()> {
 
 /// The folder that holds `path`, which relative paths inside that file start from.
 pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 fn staged(path: &Path, content: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     fs::create_dir_all(folder_of(path))?;
     let mut file = NamedTempFile::new_in(folder_of(path))?;
     file.write_all(content)?;
-    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(mode))?;
     file.as_file().sync_all()?;
     Ok(file)
 }

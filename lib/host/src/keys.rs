@@ -33,19 +33,30 @@ impl Command {
         let is_the_services = path == service.key_file();
         match self {
             Self::Export => {
-                return writeln!(io::stdout(), "{}", read(path)?.to_pem()?.trim_end()).context("cannot print the key");
+                return writeln!(io::stdout(), "{}", read(path)?.to_pem()?.trim_end())
+                    .context("cannot print the key");
             }
             Self::Import { replace } => import(path, replace)?,
-            Self::Protect => ensure!(is_the_services, "the unit only loads {}", service.key_file().display()),
+            Self::Protect => ensure!(
+                is_the_services,
+                "the unit only loads {}",
+                service.key_file().display()
+            ),
         }
         if is_the_services && service.is_installed() {
             protect(service)?;
         }
         let key = ensure(path)?.public();
         if encrypted(path).exists() {
-            say!("The key is {key}. It rests encrypted in {}.", encrypted(path).display());
+            say!(
+                "The key is {key}. It rests encrypted in {}.",
+                encrypted(path).display()
+            );
         } else {
-            say!("The key is {key}. It rests unencrypted in {}, for its owner alone.", path.display());
+            say!(
+                "The key is {key}. It rests unencrypted in {}, for its owner alone.",
+                path.display()
+            );
         }
         Ok(())
     }
@@ -114,9 +125,13 @@ pub fn drop_in(service: Service) -> PathBuf {
 }
 
 fn import(path: &Path, replace: bool) -> Result<()> {
-    let key = SecretKey::from_pem(&files::read_all(io::stdin()).context("cannot read standard input")?)?;
+    let key =
+        SecretKey::from_pem(&files::read_all(io::stdin()).context("cannot read standard input")?)?;
     let is_new = exists(path)? && !read(path).is_ok_and(|present| present.public() == key.public());
-    ensure!(replace || !is_new, "another key is here, and nothing was changed. To give that one up, pass --replace");
+    ensure!(
+        replace || !is_new,
+        "another key is here, and nothing was changed. To give that one up, pass --replace"
+    );
     files::replace(path, key.to_pem()?, 0o600)?;
     files::remove(&encrypted(path))?;
     note!("A daemon that is running uses it from its next start.");
@@ -124,7 +139,9 @@ fn import(path: &Path, replace: bool) -> Result<()> {
 }
 
 fn credential_for(path: &Path) -> Option<(Service, PathBuf)> {
-    let service = [PORT, RELAY].into_iter().find(|service| service.key_file() == path)?;
+    let service = [PORT, RELAY]
+        .into_iter()
+        .find(|service| service.key_file() == path)?;
     let credential = Path::new(&env::var_os("CREDENTIALS_DIRECTORY")?).join(service.key_name);
     credential.exists().then_some((service, credential))
 }
@@ -136,14 +153,36 @@ fn encrypted(path: &Path) -> PathBuf {
 /// Fails before systemd 250. With a TPM it binds to no PCR, since a firmware update would then lock the key away.
 fn encrypt(service: Service, key: &SecretKey) -> Result<String> {
     let (path, pem) = (service.key_file(), key.to_pem()?);
-    let sealed = service::run(&["systemd-creds", "encrypt", &name_option(&path), "--tpm2-pcrs=", "-", "-"], &pem)?;
+    let sealed = service::run(
+        &[
+            "systemd-creds",
+            "encrypt",
+            &name_option(&path),
+            "--tpm2-pcrs=",
+            "-",
+            "-",
+        ],
+        &pem,
+    )?;
     ensure!(decrypt(&path, &sealed)? == pem, "it does not decrypt again");
     // What root's shell can open, a sandboxed unit may not: some versions of systemd hide the TPM from it.
     let trial = tempfile::NamedTempFile::new_in(service.settings_folder)?;
     std::fs::write(&trial, &sealed)?;
-    let load = format!("-pLoadCredentialEncrypted={}:{}", service.key_name, trial.path().display());
+    let load = format!(
+        "-pLoadCredentialEncrypted={}:{}",
+        service.key_name,
+        trial.path().display()
+    );
     service::run(
-        &["systemd-run", "--quiet", "--collect", "-pType=oneshot", "-pPrivateDevices=yes", &load, "true"],
+        &[
+            "systemd-run",
+            "--quiet",
+            "--collect",
+            "-pType=oneshot",
+            "-pPrivateDevices=yes",
+            &load,
+            "true",
+        ],
         "",
     )?;
     Ok(sealed.to_string())

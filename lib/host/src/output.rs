@@ -37,7 +37,11 @@ pub fn path_option(flag: &str, path: &Path, default: &str) -> String {
 
 /// `sudo ` for a printed command, if this one runs under it.
 pub fn sudo() -> &'static str {
-    if std::env::var_os("SUDO_USER").is_some() { "sudo " } else { "" }
+    if std::env::var_os("SUDO_USER").is_some() {
+        "sudo "
+    } else {
+        ""
+    }
 }
 
 pub fn say_json(value: &impl Serialize) -> anyhow::Result<()> {
@@ -48,13 +52,22 @@ pub fn say_json(value: &impl Serialize) -> anyhow::Result<()> {
 /// Prints aligned columns. A cell may hold a peer's text.
 pub fn say_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(rows).collect();
+    let rows: Vec<_> = std::iter::once(header.map(String::from))
+        .chain(rows)
+        .collect();
     let mut widths = [0; N];
     for row in &rows {
-        widths.iter_mut().zip(row).for_each(|(width, cell)| *width = cell.chars().count().clamp(*width, MAX_PADDING));
+        widths
+            .iter_mut()
+            .zip(row)
+            .for_each(|(width, cell)| *width = cell.chars().count().clamp(*width, MAX_PADDING));
     }
     for row in &rows {
-        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let line: String = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
         crate::say!("{}", line.trim_end());
     }
 }
@@ -68,6 +81,9 @@ pub fn counted(count: usize, noun: &str) -> String {
 pub fn ago(then: Timestamp, now: Timestamp) -> String {
     let seconds = now.duration_since(then).as_secs().max(0);
     let units = [(86_400, "days"), (3600, "h"), (60, "min")];
-    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, "s"));
+    let (size, unit) = units
+        .into_iter()
+        .find(|(size, _)| seconds >= 2 * size)
+        .unwrap_or((1, "s"));
     format!("{} {unit} ago", seconds / size)
 }

@@ -40,7 +40,10 @@ pub struct Report<T> {
 
 impl<T> Report<T> {
     pub fn new(summary: &str, serving: bool, faults: Vec<String>, details: T) -> Self {
-        let line = faults.first().map_or_else(|| summary.to_owned(), |fault| format!("{fault} [{summary}]"));
+        let line = faults.first().map_or_else(
+            || summary.to_owned(),
+            |fault| format!("{fault} [{summary}]"),
+        );
         let (line, version) = (printable(&line), stamp::version().to_owned());
         Self {
             format: FORMAT,
@@ -66,7 +69,11 @@ impl<T: DeserializeOwned> Report<T> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             opened => {
                 let report: Self = serde_json::from_reader(BufReader::new(opened?))?;
-                ensure!(report.format == FORMAT, "it has format {}. Upgrade this program", report.format);
+                ensure!(
+                    report.format == FORMAT,
+                    "it has format {}. Upgrade this program",
+                    report.format
+                );
                 Ok(Some(report))
             }
         };
@@ -90,14 +97,21 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(file: PathBuf) -> Self {
-        Self { file, ready: false, warned: false }
+        Self {
+            file,
+            ready: false,
+            warned: false,
+        }
     }
 
     pub fn publish(&mut self, report: &Report<impl Serialize>, work: Work) {
         if let Err(error) = self.write(report)
             && !std::mem::replace(&mut self.warned, true)
         {
-            tracing::warn!("cannot write {}, so `status` will not see this daemon: {error}", self.file.display());
+            tracing::warn!(
+                "cannot write {}, so `status` will not see this daemon: {error}",
+                self.file.display()
+            );
         }
         let line = clipped(&report.line, MAX_LINE_BYTES);
         let mut states = vec![NotifyState::Status(&line)];

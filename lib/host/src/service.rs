@@ -20,9 +20,16 @@ pub struct Service {
     pub key_name: &'static str,
 }
 
-pub const PORT: Service = Service { name: "cloudtaser-port", settings_folder: "/etc/cloudtaser", key_name: "port.key" };
-pub const RELAY: Service =
-    Service { name: "cloudtaser-relay", settings_folder: "/etc/cloudtaser-relay", key_name: "relay.key" };
+pub const PORT: Service = Service {
+    name: "cloudtaser-port",
+    settings_folder: "/etc/cloudtaser",
+    key_name: "port.key",
+};
+pub const RELAY: Service = Service {
+    name: "cloudtaser-relay",
+    settings_folder: "/etc/cloudtaser-relay",
+    key_name: "relay.key",
+};
 
 impl Service {
     pub fn unit(self) -> String {
@@ -40,11 +47,18 @@ impl Service {
     /// The status file of this program when it runs on the settings in `folder`.
     pub fn status_file(self, folder: &Path) -> PathBuf {
         let is_the_services = folder == Path::new(self.settings_folder);
-        if is_the_services { Path::new("/run").join(self.name) } else { folder.to_owned() }.join("status.json")
+        if is_the_services {
+            Path::new("/run").join(self.name)
+        } else {
+            folder.to_owned()
+        }
+        .join("status.json")
     }
 
     pub fn is_packaged(self) -> bool {
-        PACKAGED_UNITS.iter().any(|folder| Path::new(folder).join(self.unit()).exists())
+        PACKAGED_UNITS
+            .iter()
+            .any(|folder| Path::new(folder).join(self.unit()).exists())
     }
 
     /// Whether systemd runs this host, and has the unit.
@@ -70,12 +84,31 @@ pub fn reload_units() -> Result<()> {
 pub fn run(words: &[&str], input: &str) -> Result<Zeroizing<String>> {
     let (program, arguments) = words.split_first().context("no command")?;
     let mut command = Command::new(program);
-    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    let mut child = command
+        .spawn()
+        .with_context(|| format!("cannot run {program}"))?;
     // A program that fails may end without reading, and its own message says more.
-    _ = child.stdin.take().context("no pipe")?.write_all(input.as_bytes());
+    _ = child
+        .stdin
+        .take()
+        .context("no pipe")?
+        .write_all(input.as_bytes());
     let ran = child.wait_with_output()?;
     let complaint = String::from_utf8_lossy(&ran.stderr);
-    ensure!(ran.status.success(), "`{}` ended with {}: {}", words.join(" "), ran.status, complaint.trim());
-    Ok(String::from_utf8(ran.stdout).ok().with_context(|| format!("{program} printed no text"))?.into())
+    ensure!(
+        ran.status.success(),
+        "`{}` ended with {}: {}",
+        words.join(" "),
+        ran.status,
+        complaint.trim()
+    );
+    Ok(String::from_utf8(ran.stdout)
+        .ok()
+        .with_context(|| format!("{program} printed no text"))?
+        .into())
 }

@@ -27,7 +27,10 @@ pub struct Stamp {
 impl Stamp {
     pub fn append_to(&self, program: &mut Vec<u8>) -> Result<()> {
         let mut stamp = serde_json::to_vec(self)?;
-        ensure!(stamp.len() <= BYTES, "the release's URL and keys are over the limit of {BYTES} bytes");
+        ensure!(
+            stamp.len() <= BYTES,
+            "the release's URL and keys are over the limit of {BYTES} bytes"
+        );
         stamp.resize(BYTES, b' ');
         program.extend(stamp);
         Ok(())
@@ -38,7 +41,12 @@ impl Stamp {
 pub fn own() -> Option<&'static Stamp> {
     static OWN: LazyLock<Option<Stamp>> = LazyLock::new(|| {
         let (program, mut end) = (File::open("/proc/self/exe").ok()?, [0; BYTES]);
-        program.read_exact_at(&mut end, program.metadata().ok()?.len().checked_sub(BYTES as u64)?).ok()?;
+        program
+            .read_exact_at(
+                &mut end,
+                program.metadata().ok()?.len().checked_sub(BYTES as u64)?,
+            )
+            .ok()?;
         serde_json::from_slice(&end).ok()
     });
     OWN.as_ref()

@@ -34,12 +34,23 @@ pub struct Installation {
 impl Installation {
     pub fn open(part: Part) -> Result<Self> {
         let service = part.service();
-        ensure!(!service.is_packaged(), "{} came from a package here. Use apt, and nothing was changed", service.name);
+        ensure!(
+            !service.is_packaged(),
+            "{} came from a package here. Use apt, and nothing was changed",
+            service.name
+        );
         let lock = File::create("/run/cloudtaser-install.lock").context("installing needs root")?;
-        lock.try_lock().ok().context("another installer is running. Wait for it, and try again")?;
+        lock.try_lock()
+            .ok()
+            .context("another installer is running. Wait for it, and try again")?;
         // The service's user must be able to read what root makes, whatever root's own mask is.
         rustix::process::umask(Mode::from_raw_mode(0o022));
-        let host = Self { part, service, folder: Path::new("/opt").join(service.name), _only_installer: lock };
+        let host = Self {
+            part,
+            service,
+            folder: Path::new("/opt").join(service.name),
+            _only_installer: lock,
+        };
         ensure!(
             host.current().is_some() || fs::symlink_metadata(host.unit_file()).is_err(),
             "{} is not the installer's, and nothing was changed. Move it away first",
@@ -52,10 +63,16 @@ impl Installation {
         let name = self.service.name;
         self.remove_programs()?;
         if !purge {
-            say!("Removed {name}. Its key and settings stay in {}.", self.service.settings_folder);
+            say!(
+                "Removed {name}. Its key and settings stay in {}.",
+                self.service.settings_folder
+            );
             return Ok(());
         }
-        let mut data = vec![files::folder_of(&keys::drop_in(self.service)).to_owned(), self.service.state_folder()];
+        let mut data = vec![
+            files::folder_of(&keys::drop_in(self.service)).to_owned(),
+            self.service.state_folder(),
+        ];
         data.push(self.service.settings_folder.into());
         data.extend((self.part == Part::Port).then(|| "/var/log/cloudtaser".into()));
         data.iter().try_for_each(|folder| files::remove(folder))?;
@@ -72,7 +89,10 @@ impl Installation {
             // It only fails if there is no failure to forget.
             _ = self.service.control("reset-failed");
         }
-        for link in [LINKS, SYSTEM_LINKS].into_iter().flat_map(|folder| self.links_in(folder)) {
+        for link in [LINKS, SYSTEM_LINKS]
+            .into_iter()
+            .flat_map(|folder| self.links_in(folder))
+        {
             if fs::read_link(&link).is_ok_and(|target| target.starts_with(&self.folder)) {
                 files::remove(&link)?;
             }
@@ -82,13 +102,16 @@ impl Installation {
 
     /// The folder of the installed release.
     pub(crate) fn current(&self) -> Option<PathBuf> {
-        fs::read_link(self.folder.join("current")).ok().map(|name| self.folder.join(name))
+        fs::read_link(self.folder.join("current"))
+            .ok()
+            .map(|name| self.folder.join(name))
     }
 
     /// Copies the verified programs into a new release folder, which nothing uses yet.
     pub(crate) fn stage(&self, verified: &Path, stamp: &Stamp) -> Result<PathBuf> {
         fs::create_dir_all(&self.folder)?;
-        let release = tempfile::TempDir::with_prefix_in(format!("{}-", stamp.version), &self.folder)?;
+        let release =
+            tempfile::TempDir::with_prefix_in(format!("{}-", stamp.version), &self.folder)?;
         let bin = release.path().join("bin");
         fs::set_permissions(release.path(), Permissions::from_mode(0o755))?;
         fs::create_dir(&bin)?;
@@ -97,9 +120,16 @@ impl Installation {
             File::open(bin.join(program))?.sync_all()?;
         }
         File::open(&bin)?.sync_all()?;
-        let unit = self.part.unit().replace("=/usr/bin/", &format!("={}/current/bin/", self.folder.display()));
+        let unit = self.part.unit().replace(
+            "=/usr/bin/",
+            &format!("={}/current/bin/", self.folder.display()),
+        );
         let script = Script::plain(self.part, &stamp.url, &stamp.keys)?;
-        for (name, content) in [("unit", &unit), ("install.sh", &script), ("version", &stamp.version)] {
+        for (name, content) in [
+            ("unit", &unit),
+            ("install.sh", &script),
+            ("version", &stamp.version),
+        ] {
             files::write_public(&release.path().join(name), content)?;
         }
         Ok(release.keep())
@@ -109,14 +139,21 @@ impl Installation {
     pub(crate) fn provide_for_service(&self) -> Result<()> {
         service::run(&["systemd-sysusers", "-"], self.part.sysusers())?;
         let settings = Path::new(self.service.settings_folder);
-        fs::create_dir_all(if self.part == Part::Relay { settings.join("tenants") } else { settings.into() })?;
+        fs::create_dir_all(if self.part == Part::Relay {
+            settings.join("tenants")
+        } else {
+            settings.into()
+        })?;
         keys::protect(self.service).map(drop)
     }
 
     pub(crate) fn switch_to(&self, release: &Path) -> Result<()> {
         let current = self.folder.join("current");
         replace_link(release.strip_prefix(&self.folder)?, &current)?;
-        files::write_public(&self.unit_file(), &fs::read_to_string(release.join("unit"))?)?;
+        files::write_public(
+            &self.unit_file(),
+            &fs::read_to_string(release.join("unit"))?,
+        )?;
         service::reload_units()?;
         self.service.control("restart")
     }
@@ -124,11 +161,20 @@ impl Installation {
     /// Puts the commands on the PATH, starts the service at each boot, and deletes every other release.
     pub(crate) fn settle_on(&self, release: &Path) -> Result<()> {
         let sudoers = fs::read_to_string("/etc/sudoers").unwrap_or_default();
-        let is_searched =
-            !sudoers.lines().any(|it| it.starts_with("Defaults") && it.contains("secure_path") && !it.contains(LINKS));
-        let for_sudo = self.links_in(SYSTEM_LINKS).filter(|link| !is_searched && !link.exists());
+        let is_searched = !sudoers.lines().any(|it| {
+            it.starts_with("Defaults") && it.contains("secure_path") && !it.contains(LINKS)
+        });
+        let for_sudo = self
+            .links_in(SYSTEM_LINKS)
+            .filter(|link| !is_searched && !link.exists());
         for link in self.links_in(LINKS).chain(for_sudo) {
-            replace_link(&self.folder.join("current/bin").join(link.file_name().unwrap_or_default()), &link)?;
+            replace_link(
+                &self
+                    .folder
+                    .join("current/bin")
+                    .join(link.file_name().unwrap_or_default()),
+                &link,
+            )?;
         }
         self.service.control("enable")?;
         for entry in fs::read_dir(&self.folder)? {
@@ -141,8 +187,14 @@ impl Installation {
     }
 
     fn links_in(&self, folder: &'static str) -> impl Iterator<Item = PathBuf> {
-        let commands = [Some(self.service.name), (self.part == Part::Port).then_some(CLI)];
-        commands.into_iter().flatten().map(move |name| Path::new(folder).join(name))
+        let commands = [
+            Some(self.service.name),
+            (self.part == Part::Port).then_some(CLI),
+        ];
+        commands
+            .into_iter()
+            .flatten()
+            .map(move |name| Path::new(folder).join(name))
     }
 
     fn unit_file(&self) -> PathBuf {

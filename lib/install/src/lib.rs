@@ -78,7 +78,10 @@ pub struct Change {
 impl Change {
     pub fn check_for(&self, part: Part) -> Result<()> {
         let for_a_relay = self.tenant.is_some() || self.address.is_some() || self.listen.is_some();
-        ensure!(part == Part::Relay || !for_a_relay, "--tenant, --port-key, --address and --listen are for a relay");
+        ensure!(
+            part == Part::Relay || !for_a_relay,
+            "--tenant, --port-key, --address and --listen are for a relay"
+        );
         Ok(())
     }
 }
@@ -92,8 +95,12 @@ impl FromStr for Version {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let numbers: Option<Vec<u32>> = text.split('.').map(|number| number.parse().ok()).collect();
-        let version = numbers.and_then(|numbers| numbers.try_into().ok()).map(Self);
-        version.filter(|version| version.to_string() == text).ok_or("write a version as three numbers, such as 1.2.3")
+        let version = numbers
+            .and_then(|numbers| numbers.try_into().ok())
+            .map(Self);
+        version
+            .filter(|version| version.to_string() == text)
+            .ok_or("write a version as three numbers, such as 1.2.3")
     }
 }
 

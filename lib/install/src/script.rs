@@ -20,20 +20,47 @@ pub struct Script<'a> {
 impl Script<'_> {
     /// As a release publishes it.
     pub fn plain(part: Part, url: &str, keys: &[PublicKey]) -> Result<String> {
-        Script { part, url, keys, version: None, allow_downgrade: false, change: &Change::default() }.render()
+        Script {
+            part,
+            url,
+            keys,
+            version: None,
+            allow_downgrade: false,
+            change: &Change::default(),
+        }
+        .render()
     }
 
     pub fn render(&self) -> Result<String> {
-        let Self { part, url, keys, version, allow_downgrade, change } = self;
+        let Self {
+            part,
+            url,
+            keys,
+            version,
+            allow_downgrade,
+            change,
+        } = self;
         change.check_for(*part)?;
         // Quoted, it would be harmless to the shell, and still mislead the person who reviews the script.
-        ensure!(!url.contains(char::is_control), "the release's URL has a control character");
-        let pems: String = keys.iter().map(|key| key.to_pem()).collect::<Result<_, _>>()?;
+        ensure!(
+            !url.contains(char::is_control),
+            "the release's URL has a control character"
+        );
+        let pems: String = keys
+            .iter()
+            .map(|key| key.to_pem())
+            .collect::<Result<_, _>>()?;
         let flag = |set: bool| set.then(|| "yes".to_owned());
         let settings = [
             ("part", Some(part.word().to_owned())),
             ("url", Some((*url).to_owned())),
-            ("keys", Some(Vec::from_iter(pems.lines().filter(|line| !line.starts_with("-----"))).join(" "))),
+            (
+                "keys",
+                Some(
+                    Vec::from_iter(pems.lines().filter(|line| !line.starts_with("-----")))
+                        .join(" "),
+                ),
+            ),
             ("version", version.map(|it| it.to_string())),
             ("allow_downgrade", flag(*allow_downgrade)),
             ("remove", flag(change.remove)),
@@ -50,8 +77,12 @@ impl Script<'_> {
                 None => unset.push(format!("{name}=''")),
             }
         }
-        let (start, rest) = TEMPLATE.split_once("# SETTINGS\n").context("no settings in the template")?;
-        let (_, end) = rest.split_once("# END\n").context("no settings in the template")?;
+        let (start, rest) = TEMPLATE
+            .split_once("# SETTINGS\n")
+            .context("no settings in the template")?;
+        let (_, end) = rest
+            .split_once("# END\n")
+            .context("no settings in the template")?;
         Ok(format!("{start}{given}{}\n{end}", unset.join(" ")))
     }
 }

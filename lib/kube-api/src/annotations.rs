@@ -32,8 +32,24 @@ pub const ENROL_LABEL: &str = "cloudtaser.io/inject";
 pub const ALLOW_EXEC_LABEL: &str = "cloudtaser.io/allow-exec";
 
 /// With `.<container>` at its end, each of these replaces the pod's setting for one container.
-const SCOPED: [&str; 7] = [SECRET_PATHS, ENV_MAP, FILES, ROTATION, ROTATION_SIGNAL, INTERPOSER, EXEC_MODE];
-const POD_WIDE: [&str; 7] = [INJECT, CONTAINERS, ROLE, CONFIG, ADDRESS, START_DEADLINE, EBPF];
+const SCOPED: [&str; 7] = [
+    SECRET_PATHS,
+    ENV_MAP,
+    FILES,
+    ROTATION,
+    ROTATION_SIGNAL,
+    INTERPOSER,
+    EXEC_MODE,
+];
+const POD_WIDE: [&str; 7] = [
+    INJECT,
+    CONTAINERS,
+    ROLE,
+    CONFIG,
+    ADDRESS,
+    START_DEADLINE,
+    EBPF,
+];
 
 #[derive(Debug, Default)]
 pub struct Annotations {
@@ -69,23 +85,30 @@ impl Enforcement {
     }
 
     fn parse(value: &str) -> Result<Self, Invalid> {
-        let found =
-            [Self::Required, Self::Audit, Self::Off].into_iter().find(|it| it.as_str().eq_ignore_ascii_case(value));
-        found
-            .ok_or_else(|| Invalid(format!("{:?} is not one of \"true\", \"false\" and \"audit\"", clipped(value, 80))))
+        let found = [Self::Required, Self::Audit, Self::Off]
+            .into_iter()
+            .find(|it| it.as_str().eq_ignore_ascii_case(value));
+        found.ok_or_else(|| {
+            Invalid(format!(
+                "{:?} is not one of \"true\", \"false\" and \"audit\"",
+                clipped(value, 80)
+            ))
+        })
     }
 }
 
 /// Whatever its other annotations say.
 pub fn opts_in(annotations: &BTreeMap<String, String>) -> bool {
-    annotations.get(INJECT).is_some_and(|value| boolean(trim(value)) == Ok(true))
+    annotations
+        .get(INJECT)
+        .is_some_and(|value| boolean(trim(value)) == Ok(true))
 }
 
 /// Of a pod that has been admitted. A value that makes no sense counts as the strictest.
 pub fn enforcement_of(annotations: &BTreeMap<String, String>) -> Enforcement {
-    annotations
-        .get(EBPF)
-        .map_or(Enforcement::Off, |value| Enforcement::parse(trim(value)).unwrap_or(Enforcement::Required))
+    annotations.get(EBPF).map_or(Enforcement::Off, |value| {
+        Enforcement::parse(trim(value)).unwrap_or(Enforcement::Required)
+    })
 }
 
 #[derive(Debug, Default)]
@@ -106,7 +129,9 @@ impl Scope {
             ENV_MAP => self.env_map = Some(Mapping::parse_list(value)?),
             FILES => self.files = Some(files(value)?),
             ROTATION => self.rotation = Some(value.parse()?),
-            ROTATION_SIGNAL => self.rotation_signal = Some(launch::parse_signal(value).map(|_| value.into())?),
+            ROTATION_SIGNAL => {
+                self.rotation_signal = Some(launch::parse_signal(value).map(|_| value.into())?)
+            }
             INTERPOSER => self.interposer = Some(boolean(value)?),
             _ => self.exec_mode = Some(boolean(value)?),
         }
@@ -116,7 +141,9 @@ impl Scope {
 
 /// Whether a key is in our domain, or within a typing slip of it.
 pub fn is_ours(key: &str) -> bool {
-    let Some((domain, _)) = key.split_once('/') else { return key.contains("cloudtaser.io") };
+    let Some((domain, _)) = key.split_once('/') else {
+        return key.contains("cloudtaser.io");
+    };
     let domain = domain.to_ascii_lowercase();
     let near = |ours| strsim::damerau_levenshtein(&domain, ours) <= 2;
     domain.contains("cloudtaser") || near("cloudtaser.io") || near("secretstore.cloudtaser.io")
@@ -126,7 +153,9 @@ impl Annotations {
     pub fn parse(all: &BTreeMap<String, String>) -> Result<Self, Invalid> {
         let mut parsed = Self::default();
         for (key, value) in all.iter().filter(|(key, _)| is_ours(key)) {
-            parsed.take(key, trim(value)).map_err(|error| Invalid(format!("annotation {key}: {error}")))?;
+            parsed
+                .take(key, trim(value))
+                .map_err(|error| Invalid(format!("annotation {key}: {error}")))?;
         }
         Ok(parsed)
     }
@@ -153,14 +182,29 @@ impl Annotations {
             CONTAINERS => self.containers = Some(names(value)?),
             ROLE => self.role = given.map(str::parse).transpose()?,
             CONFIG => self.config = given.map(String::from),
-            START_DEADLINE => self.start_deadline = Some(launch::parse_start_deadline(value).map(|_| value.into())?),
+            START_DEADLINE => {
+                self.start_deadline =
+                    Some(launch::parse_start_deadline(value).map(|_| value.into())?)
+            }
             EBPF => self.enforcement = Some(Enforcement::parse(value)?),
             ADDRESS => self.store_address = given.map(String::from),
             CLUSTER_KEY => {}
             _ if SCOPED.contains(&key) => self.pod.take(key, value)?,
-            _ => match SCOPED.into_iter().find_map(|it| Some((it, key.strip_prefix(it)?.strip_prefix('.')?))) {
-                Some((setting, container)) => self.scoped.entry(container.into()).or_default().take(setting, value)?,
-                None => return Err(Invalid(format!("there is no such annotation. Did you mean {}?", nearest(key)))),
+            _ => match SCOPED
+                .into_iter()
+                .find_map(|it| Some((it, key.strip_prefix(it)?.strip_prefix('.')?)))
+            {
+                Some((setting, container)) => self
+                    .scoped
+                    .entry(container.into())
+                    .or_default()
+                    .take(setting, value)?,
+                None => {
+                    return Err(Invalid(format!(
+                        "there is no such annotation. Did you mean {}?",
+                        nearest(key)
+                    )));
+                }
             },
         }
         Ok(())
@@ -170,18 +214,30 @@ impl Annotations {
 /// By the part after the slash, since people mix up our two prefixes.
 fn nearest(key: &str) -> &'static str {
     let name = |key: &str| {
-        key.rsplit(if key.contains('/') { '/' } else { '.' }).next().unwrap_or_default().to_ascii_lowercase()
+        key.rsplit(if key.contains('/') { '/' } else { '.' })
+            .next()
+            .unwrap_or_default()
+            .to_ascii_lowercase()
     };
     let typed = name(key);
     let likeness = |known: &str| {
         let known = name(known);
         strsim::jaro_winkler(&typed, &known) + f64::from(known.ends_with(&typed))
     };
-    POD_WIDE.into_iter().chain(SCOPED).max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(INJECT)
+    POD_WIDE
+        .into_iter()
+        .chain(SCOPED)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+        .unwrap_or(INJECT)
 }
 
 fn boolean(value: &str) -> Result<bool, Invalid> {
-    let fault = |_| Invalid(format!("{:?} is neither \"true\" nor \"false\"", clipped(value, 80)));
+    let fault = |_| {
+        Invalid(format!(
+            "{:?} is neither \"true\" nor \"false\"",
+            clipped(value, 80)
+        ))
+    };
     value.to_ascii_lowercase().parse().map_err(fault)
 }
 
@@ -195,20 +251,28 @@ fn paths(value: &str) -> Result<Vec<SecretPath>, Invalid> {
         )));
     }
     if paths.is_empty() {
-        return Err(Invalid("it is empty. Name a path, such as secret/data/myapp/config".into()));
+        return Err(Invalid(
+            "it is empty. Name a path, such as secret/data/myapp/config".into(),
+        ));
     }
     Ok(paths)
 }
 
 fn files(value: &str) -> Result<Vec<FileMapping>, Invalid> {
     let files = FileMapping::parse_list(value)?;
-    if let Some(file) = files.iter().find(|file| looks_like_a_list(file.path.as_str())) {
+    if let Some(file) = files
+        .iter()
+        .find(|file| looks_like_a_list(file.path.as_str()))
+    {
         return Err(Invalid(format!(
             "{:?} is not one path. Write plain entries with commas between them",
             file.path.as_str()
         )));
     }
-    files.iter().try_for_each(|file| file.path.check_not_reserved()).map(|()| files)
+    files
+        .iter()
+        .try_for_each(|file| file.path.check_not_reserved())
+        .map(|()| files)
 }
 
 /// YAML's list syntax inside the string, or a second path after a space or a semicolon. One path may have spaces.
@@ -220,7 +284,9 @@ fn looks_like_a_list(path: &str) -> bool {
 }
 
 fn names(value: &str) -> Result<BTreeSet<String>, Invalid> {
-    let names = value.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty());
+    let names = value
+        .split(|c: char| c == ',' || c.is_whitespace())
+        .filter(|name| !name.is_empty());
     Some(names.map(String::from).collect::<BTreeSet<_>>())
         .filter(|names| !names.is_empty())
         .ok_or_else(|| Invalid("it is empty. Name a container, or remove it to inject all".into()))
@@ -244,13 +310,24 @@ mod tests {
             ("secretstore.cloudtaser.io/role", ROLE),
             ("cloudtazer.io/Config", CONFIG),
         ] {
-            assert!(parse(typed, "x").unwrap_err().0.ends_with(&format!("Did you mean {meant}?")), "{typed}");
+            assert!(
+                parse(typed, "x")
+                    .unwrap_err()
+                    .0
+                    .ends_with(&format!("Did you mean {meant}?")),
+                "{typed}"
+            );
         }
     }
 
     #[test]
     fn other_tools_annotations_are_not_ours() {
-        for key in ["cloud.google.com/neg", "secrets-store.csi.k8s.io/used", "cloudflare.io/x", "cloudtaser"] {
+        for key in [
+            "cloud.google.com/neg",
+            "secrets-store.csi.k8s.io/used",
+            "cloudflare.io/x",
+            "cloudtaser",
+        ] {
             assert!(parse(key, "?").is_ok(), "{key}");
         }
     }

@@ -27,9 +27,18 @@ pub struct CallError {
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
     match tokio::time::timeout(CALL_DEADLINE, request).await {
         Ok(Ok(answer)) => Ok(answer),
-        Ok(Err(kube::Error::Api(status))) => Err(CallError { status: Some(status.code), message: status.message }),
-        Ok(Err(other)) => Err(CallError { status: None, message: root_cause(&other) }),
-        Err(_) => Err(CallError { status: None, message: "the API server did not answer in time".into() }),
+        Ok(Err(kube::Error::Api(status))) => Err(CallError {
+            status: Some(status.code),
+            message: status.message,
+        }),
+        Ok(Err(other)) => Err(CallError {
+            status: None,
+            message: root_cause(&other),
+        }),
+        Err(_) => Err(CallError {
+            status: None,
+            message: "the API server did not answer in time".into(),
+        }),
     }
 }
 
@@ -52,15 +61,25 @@ pub async fn list_in_pages<K: Clone + DeserializeOwned + std::fmt::Debug, T>(
 
 pub async fn is_enrolled(api: &kube::Client, namespace: &str) -> Result<bool, CallError> {
     let found = call(Api::<Namespace>::all(api.clone()).get_metadata(namespace)).await?;
-    Ok(found.labels().get(ENROL_LABEL).is_some_and(|it| it == "true"))
+    Ok(found
+        .labels()
+        .get(ENROL_LABEL)
+        .is_some_and(|it| it == "true"))
 }
 
 /// The API server's token-signing keys.
 pub const SIGNING_KEYS: &str = "/openid/v1/jwks";
 
 /// One that every service account may read, such as [`SIGNING_KEYS`].
-pub async fn public_document(api: &kube::Client, path: &str) -> Result<serde_json::Value, CallError> {
+pub async fn public_document(
+    api: &kube::Client,
+    path: &str,
+) -> Result<serde_json::Value, CallError> {
     let (folder, name) = path.rsplit_once('/').unwrap_or_default();
     let request = kube::core::Request::new(folder).get(name, &Default::default());
-    call(async { api.request(request.map_err(kube::Error::BuildRequest)?).await }).await
+    call(async {
+        api.request(request.map_err(kube::Error::BuildRequest)?)
+            .await
+    })
+    .await
 }

@@ -49,32 +49,46 @@ pub struct ConfigStatus {
 impl CloudTaserConfig {
     /// Among those of one namespace: the one that a pod names, or else the only one, or else `default`.
     pub fn choose<'a>(all: &'a [Self], named: Option<&str>) -> Option<&'a Self> {
-        match (named, Vec::from_iter(all.iter().filter(|config| !config.is_a_copy())).as_slice()) {
+        match (
+            named,
+            Vec::from_iter(all.iter().filter(|config| !config.is_a_copy())).as_slice(),
+        ) {
             (None, [only]) => Some(only),
-            _ => all.iter().find(|config| config.name_any() == named.unwrap_or("default")),
+            _ => all
+                .iter()
+                .find(|config| config.name_any() == named.unwrap_or("default")),
         }
     }
 
     pub fn is_a_copy(&self) -> bool {
-        self.owner_references().iter().any(|owner| owner.kind == "ClusterCloudTaserConfig")
+        self.owner_references()
+            .iter()
+            .any(|owner| owner.kind == "ClusterCloudTaserConfig")
     }
 }
 
 impl ConfigSpec {
     /// Checks each field alone, since a pod's annotations may supply the others.
     pub fn check(&self) -> Result<(), Invalid> {
-        let within = |field: &'static str| move |error: Invalid| Invalid(format!("spec.{field}: {error}"));
+        let within =
+            |field: &'static str| move |error: Invalid| Invalid(format!("spec.{field}: {error}"));
         for path in &self.secret_paths {
             path.trim()
                 .parse::<SecretPath>()
                 .and_then(|path| path.check_not_reserved())
                 .map_err(within("secretPaths"))?;
         }
-        Mapping::parse_list(self.env_map.as_deref().unwrap_or_default()).map_err(within("envMap"))?;
+        Mapping::parse_list(self.env_map.as_deref().unwrap_or_default())
+            .map_err(within("envMap"))?;
         self.role().map(drop).map_err(within("vaultRole"))
     }
 
     pub fn role(&self) -> Result<Option<RoleName>, Invalid> {
-        self.vault_role.as_deref().map(str::trim).filter(|role| !role.is_empty()).map(str::parse).transpose()
+        self.vault_role
+            .as_deref()
+            .map(str::trim)
+            .filter(|role| !role.is_empty())
+            .map(str::parse)
+            .transpose()
     }
 }

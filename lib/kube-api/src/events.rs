@@ -12,13 +12,21 @@ use crate::{CallError, call};
 const MAX_MESSAGE_BYTES: usize = 1000;
 
 /// It has no name yet. The message may be a peer's text.
-pub fn event(about: ObjectReference, (kind, reason): (&str, &str), message: &str, time: Option<Time>) -> Event {
+pub fn event(
+    about: ObjectReference,
+    (kind, reason): (&str, &str),
+    message: &str,
+    time: Option<Time>,
+) -> Event {
     Event {
         involved_object: about,
         type_: Some(kind.into()),
         reason: Some(reason.into()),
         message: Some(clipped(&printable(message), MAX_MESSAGE_BYTES).into()),
-        source: Some(EventSource { component: Some("cloudtaser-operator".into()), host: None }),
+        source: Some(EventSource {
+            component: Some("cloudtaser-operator".into()),
+            host: None,
+        }),
         first_timestamp: time.clone(),
         last_timestamp: time,
         count: Some(1),
@@ -28,7 +36,14 @@ pub fn event(about: ObjectReference, (kind, reason): (&str, &str), message: &str
 
 /// One whose name is taken has been written already.
 pub async fn write(api: &Client, event: &Event) -> Result<(), CallError> {
-    let events = Api::<Event>::namespaced(api.clone(), event.involved_object.namespace.as_deref().unwrap_or("default"));
+    let events = Api::<Event>::namespaced(
+        api.clone(),
+        event
+            .involved_object
+            .namespace
+            .as_deref()
+            .unwrap_or("default"),
+    );
     match call(events.create(&PostParams::default(), event)).await {
         Err(error) if error.status != Some(409) => Err(error),
         _ => Ok(()),

@@ -24,7 +24,10 @@ impl<'a> Pieces<'a> {
             text = after;
         }
         let mut texts = texts.into_iter().chain([text]);
-        Self { start: texts.next().unwrap_or_default(), rest: names.into_iter().zip(texts).collect() }
+        Self {
+            start: texts.next().unwrap_or_default(),
+            rest: names.into_iter().zip(texts).collect(),
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &'a str> {
@@ -37,9 +40,18 @@ impl<'a> Pieces<'a> {
 
     /// See [`cloudtaser_protocol::launch::TEMPLATE`].
     pub fn template(&self, variable: &str) -> String {
-        let reference =
-            |(name, after): &(&str, &str)| format!("{SEPARATOR}{}{SEPARATOR}$({name}){SEPARATOR}{after}", escape(name));
-        format!("{}{SEPARATOR}{}{}", escape(variable), self.start, self.rest.iter().map(reference).collect::<String>())
+        let reference = |(name, after): &(&str, &str)| {
+            format!(
+                "{SEPARATOR}{}{SEPARATOR}$({name}){SEPARATOR}{after}",
+                escape(name)
+            )
+        };
+        format!(
+            "{}{SEPARATOR}{}{}",
+            escape(variable),
+            self.start,
+            self.rest.iter().map(reference).collect::<String>()
+        )
     }
 }
 
@@ -63,10 +75,17 @@ mod tests {
 
     #[test]
     fn only_what_the_kubelet_would_expand_is_a_reference() {
-        for (text, names) in
-            [("$(A)$$(B)$$$(C)", &["A", "C"][..]), ("$A ${B} $(", &[]), ("$(A$(B))", &["A$(B"]), ("é$é$(A)", &["A"])]
-        {
-            assert_eq!(Pieces::of(text).names().collect::<Vec<_>>(), names, "{text}");
+        for (text, names) in [
+            ("$(A)$$(B)$$$(C)", &["A", "C"][..]),
+            ("$A ${B} $(", &[]),
+            ("$(A$(B))", &["A$(B"]),
+            ("é$é$(A)", &["A"]),
+        ] {
+            assert_eq!(
+                Pieces::of(text).names().collect::<Vec<_>>(),
+                names,
+                "{text}"
+            );
         }
     }
 

@@ -14,7 +14,10 @@ fn fault(error: impl ToString) -> ConnectError {
     ConnectError(error.to_string())
 }
 
-pub async fn connect(file: Option<PathBuf>, context: Option<String>) -> Result<Client, ConnectError> {
+pub async fn connect(
+    file: Option<PathBuf>,
+    context: Option<String>,
+) -> Result<Client, ConnectError> {
     client_for(load(file, context).await?)
 }
 
@@ -24,11 +27,19 @@ pub fn client_for(config: Config) -> Result<Client, ConnectError> {
 
 /// Uses `file`, or those of `KUBECONFIG` that exist, or `~/.kube/config`, or else the pod's service account.
 pub async fn load(file: Option<PathBuf>, context: Option<String>) -> Result<Config, ConnectError> {
-    let listed =
-        env::var_os("KUBECONFIG").filter(|list| !list.is_empty()).map(|list| env::split_paths(&list).collect());
-    let implied: Vec<_> =
-        listed.unwrap_or_else(|| env::home_dir().iter().map(|home| home.join(".kube/config")).collect());
-    let files = file.map_or_else(|| implied.into_iter().filter(|file| file.exists()).collect(), |file| vec![file]);
+    let listed = env::var_os("KUBECONFIG")
+        .filter(|list| !list.is_empty())
+        .map(|list| env::split_paths(&list).collect());
+    let implied: Vec<_> = listed.unwrap_or_else(|| {
+        env::home_dir()
+            .iter()
+            .map(|home| home.join(".kube/config"))
+            .collect()
+    });
+    let files = file.map_or_else(
+        || implied.into_iter().filter(|file| file.exists()).collect(),
+        |file| vec![file],
+    );
     if files.is_empty() {
         return Config::incluster().map_err(|_| fault("there is none"));
     }
@@ -41,6 +52,11 @@ pub async fn load(file: Option<PathBuf>, context: Option<String>) -> Result<Conf
         })?;
         merged = merged.merge(next).map_err(fault)?;
     }
-    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-    Config::from_custom_kubeconfig(merged, &options).await.map_err(fault)
+    let options = KubeConfigOptions {
+        context,
+        ..KubeConfigOptions::default()
+    };
+    Config::from_custom_kubeconfig(merged, &options)
+        .await
+        .map_err(fault)
 }

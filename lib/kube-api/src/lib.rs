@@ -31,7 +31,8 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         cluster_config::ClusterCloudTaserConfig::crd(),
     ];
     // The API server drops an empty list, which GitOps tools would report as drift.
-    all.iter_mut().for_each(|definition| definition.spec.names.short_names = None);
+    all.iter_mut()
+        .for_each(|definition| definition.spec.names.short_names = None);
     all
 }
 
@@ -44,13 +45,18 @@ pub fn condition(
     before: &[Condition],
 ) -> Condition {
     let status = if holds { "True" } else { "False" };
-    let unchanged = before.iter().find(|it| it.type_ == name && it.status == status);
+    let unchanged = before
+        .iter()
+        .find(|it| it.type_ == name && it.status == status);
     Condition {
         type_: name.into(),
         status: status.into(),
         reason: reason.into(),
         message,
         observed_generation: of.generation,
-        last_transition_time: unchanged.map_or_else(|| Time(Timestamp::now()), |it| it.last_transition_time.clone()),
+        last_transition_time: unchanged.map_or_else(
+            || Time(Timestamp::now()),
+            |it| it.last_transition_time.clone(),
+        ),
     }
 }

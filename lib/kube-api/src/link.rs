@@ -82,17 +82,37 @@ impl Accepted {
             key: relay.key.to_string(),
             tenant: relay.tenant.to_string(),
         };
-        let (relays, ports) = (roster.relays.iter().map(relay), roster.ports.iter().map(ToString::to_string));
-        Self { cluster, introduction: introduction.to_string(), relays: relays.collect(), ports: ports.collect() }
+        let (relays, ports) = (
+            roster.relays.iter().map(relay),
+            roster.ports.iter().map(ToString::to_string),
+        );
+        Self {
+            cluster,
+            introduction: introduction.to_string(),
+            relays: relays.collect(),
+            ports: ports.collect(),
+        }
     }
 
     pub fn roster(&self) -> Result<Roster, Invalid> {
         let relay = |relay: &AcceptedRelay| {
-            Ok(Relay { address: relay.address.parse()?, key: relay.key.parse()?, tenant: relay.tenant.parse()? })
+            Ok(Relay {
+                address: relay.address.parse()?,
+                key: relay.key.parse()?,
+                tenant: relay.tenant.parse()?,
+            })
         };
         Ok(Roster {
-            relays: self.relays.iter().map(relay).collect::<Result<_, Invalid>>()?,
-            ports: self.ports.iter().map(|key| key.parse()).collect::<Result<_, _>>()?,
+            relays: self
+                .relays
+                .iter()
+                .map(relay)
+                .collect::<Result<_, Invalid>>()?,
+            ports: self
+                .ports
+                .iter()
+                .map(|key| key.parse())
+                .collect::<Result<_, _>>()?,
         })
     }
 }
@@ -105,6 +125,7 @@ impl CloudTaserLink {
     }
 
     pub fn is(&self, name: &str) -> bool {
-        self.condition(name).is_some_and(|condition| condition.status == "True")
+        self.condition(name)
+            .is_some_and(|condition| condition.status == "True")
     }
 }

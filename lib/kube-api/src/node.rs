@@ -76,7 +76,12 @@ impl CloudTaserNode {
 
     /// Or why not.
     pub fn is_ready(&self) -> Result<(), String> {
-        match self.status.iter().flat_map(|status| &status.conditions).find(|it| it.type_ == READY) {
+        match self
+            .status
+            .iter()
+            .flat_map(|status| &status.conditions)
+            .find(|it| it.type_ == READY)
+        {
             Some(ready) if ready.status == "True" => Ok(()),
             Some(ready) => Err(ready.message.clone()),
             None => Err("its agent has not been reached yet".into()),

@@ -3,7 +3,10 @@
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
-    spec.init_containers.iter().flatten().chain(&spec.containers)
+    spec.init_containers
+        .iter()
+        .flatten()
+        .chain(&spec.containers)
 }
 
 /// The wrapper finds the broker by the cluster's DNS. With the policy `None`, the pod's own settings may lead there.

@@ -52,7 +52,12 @@ pub async fn over_udp(relay: &Relay, key: &SecretKey) -> Result<Connection, Link
             }?;
             // Connected, the socket is not a listener: the kernel drops datagrams from anyone but the relay.
             socket.connect(address)?;
-            let endpoint = Endpoint::new(EndpointConfig::default(), None, socket, Arc::new(quinn::TokioRuntime))?;
+            let endpoint = Endpoint::new(
+                EndpointConfig::default(),
+                None,
+                socket,
+                Arc::new(quinn::TokioRuntime),
+            )?;
             Ok(quic::connect(&endpoint, config, address)?.await?)
         }
     })
@@ -64,16 +69,35 @@ pub fn proxy_for(relay: &Relay) -> Option<Intercept> {
     Matcher::from_env().intercept(&format!("https://{}", relay.address).parse().ok()?)
 }
 
-pub async fn over_tcp(relay: &Relay, key: &SecretKey, proxy: Option<Intercept>) -> Result<Connection, LinkError> {
+pub async fn over_tcp(
+    relay: &Relay,
+    key: &SecretKey,
+    proxy: Option<Intercept>,
+) -> Result<Connection, LinkError> {
     let socket = match proxy {
         Some(proxy) => in_time(through(&proxy, relay)).await?,
-        None => at_any_address(relay, |address| async move { Ok(TcpStream::connect(address).await?) }).await?,
+        None => {
+            at_any_address(relay, |address| async move {
+                Ok(TcpStream::connect(address).await?)
+            })
+            .await?
+        }
     };
     socket.set_nodelay(true)?;
     // This layer only gets the packets past a firewall that wants to see TLS and a name. QUIC inside it has the keys.
-    let outer = tls::client_config(&SecretKey::generate(), relay.key, Alpn::Tunnel).map_err(std::io::Error::other)?;
-    let host = relay.address.as_str().rsplit_once(':').unwrap_or_default().0.to_owned();
-    let (name, peer) = (host.try_into().unwrap_or_else(|_| tls::any_server_name()), socket.peer_addr()?);
+    let outer = tls::client_config(&SecretKey::generate(), relay.key, Alpn::Tunnel)
+        .map_err(std::io::Error::other)?;
+    let host = relay
+        .address
+        .as_str()
+        .rsplit_once(':')
+        .unwrap_or_default()
+        .0
+        .to_owned();
+    let (name, peer) = (
+        host.try_into().unwrap_or_else(|_| tls::any_server_name()),
+        socket.peer_addr()?,
+    );
     in_time(async {
         let stream = TlsConnector::from(outer).connect(name, socket).await?;
         tunnel::connect(stream, peer, quic::client_config(key, relay.key)?).await
@@ -84,23 +108,40 @@ pub async fn over_tcp(relay: &Relay, key: &SecretKey, proxy: Option<Intercept>) 
 /// The proxy resolves the name. No message shows its credentials.
 async fn through(proxy: &Intercept, relay: &Relay) -> Result<TcpStream, LinkError> {
     if proxy.uri().scheme_str() != Some("http") {
-        return Err(LinkError::Broken("only an http:// proxy is supported".into()));
+        return Err(LinkError::Broken(
+            "only an http:// proxy is supported".into(),
+        ));
     }
     let mut tunnel = proxy::Tunnel::new(proxy.uri().clone(), HttpConnector::new());
     if let Some(credentials) = proxy.basic_auth() {
         tunnel = tunnel.with_auth(credentials.clone());
     }
-    let target = format!("https://{}", relay.address).parse().map_err(std::io::Error::other)?;
-    Ok(tunnel.call(target).await.map_err(|error| LinkError::Broken(root_cause(&error)))?.into_inner())
+    let target = format!("https://{}", relay.address)
+        .parse()
+        .map_err(std::io::Error::other)?;
+    Ok(tunnel
+        .call(target)
+        .await
+        .map_err(|error| LinkError::Broken(root_cause(&error)))?
+        .into_inner())
 }
 
-async fn at_any_address<T, F>(relay: &Relay, connect: impl Fn(SocketAddr) -> F) -> Result<T, LinkError>
+async fn at_any_address<T, F>(
+    relay: &Relay,
+    connect: impl Fn(SocketAddr) -> F,
+) -> Result<T, LinkError>
 where
     T: Send + 'static,
     F: Future<Output = Result<T, LinkError>> + Send + 'static,
 {
-    let addresses = timeout(DIAL_TIMEOUT, tokio::net::lookup_host(relay.address.as_str())).await;
-    let addresses = addresses.unwrap_or_else(|late| Err(late.into())).map_err(LinkError::Resolve)?;
+    let addresses = timeout(
+        DIAL_TIMEOUT,
+        tokio::net::lookup_host(relay.address.as_str()),
+    )
+    .await;
+    let addresses = addresses
+        .unwrap_or_else(|late| Err(late.into()))
+        .map_err(LinkError::Resolve)?;
     let mut attempts = JoinSet::new();
     for (address, place) in addresses.take(MAX_ADDRESSES).zip(0..) {
         let attempt = connect(address);
@@ -121,5 +162,7 @@ where
 }
 
 async fn in_time<T>(attempt: impl Future<Output = Result<T, LinkError>>) -> Result<T, LinkError> {
-    timeout(DIAL_TIMEOUT, attempt).await.unwrap_or(Err(LinkError::Silent))
+    timeout(DIAL_TIMEOUT, attempt)
+        .await
+        .unwrap_or(Err(LinkError::Silent))
 }

@@ -25,7 +25,11 @@ pub struct Link {
 
 impl Link {
     /// Resolves the relay's name afresh, connects, and waits to be admitted.
-    pub async fn dial(relay: &Relay, key: &SecretKey, role: hello::Role) -> Result<Self, LinkError> {
+    pub async fn dial(
+        relay: &Relay,
+        key: &SecretKey,
+        role: hello::Role,
+    ) -> Result<Self, LinkError> {
         Self::dial_preferring(Carrier::Udp, relay, key, role).await
     }
 
@@ -36,11 +40,23 @@ impl Link {
         role: hello::Role,
     ) -> Result<Self, LinkError> {
         let (connection, carrier) = connect(first, relay, key).await?;
-        Self::greet(connection, carrier, Hello { tenant: relay.tenant.to_string(), role: Some(role) }).await
+        Self::greet(
+            connection,
+            carrier,
+            Hello {
+                tenant: relay.tenant.to_string(),
+                role: Some(role),
+            },
+        )
+        .await
     }
 
     /// A finished handshake says nothing about admission. Only the relay's welcome does.
-    pub(crate) async fn greet(connection: Connection, carrier: Carrier, hello: Hello) -> Result<Self, LinkError> {
+    pub(crate) async fn greet(
+        connection: Connection,
+        carrier: Carrier,
+        hello: Hello,
+    ) -> Result<Self, LinkError> {
         let greeting = async {
             let (send, receive) = connection.open_bi().await?;
             let mut control = tokio::io::join(receive, send);
@@ -48,18 +64,37 @@ impl Link {
                 framed::write(&mut control, &hello).await?;
                 framed::read::<Welcome>(&mut control, MAX_CONTROL_FRAME).await
             };
-            welcome.await.map(|_| control).map_err(|error| LinkError::of_stream(&connection, error))
+            welcome
+                .await
+                .map(|_| control)
+                .map_err(|error| LinkError::of_stream(&connection, error))
         };
-        let control = timeout(DIAL_TIMEOUT, greeting).await.unwrap_or(Err(LinkError::Silent))?;
-        Ok(Self { connection, control, carrier })
+        let control = timeout(DIAL_TIMEOUT, greeting)
+            .await
+            .unwrap_or(Err(LinkError::Silent))?;
+        Ok(Self {
+            connection,
+            control,
+            carrier,
+        })
     }
 }
 
-async fn connect(first: Carrier, relay: &Relay, key: &SecretKey) -> Result<(Connection, Carrier), LinkError> {
+async fn connect(
+    first: Carrier,
+    relay: &Relay,
+    key: &SecretKey,
+) -> Result<(Connection, Carrier), LinkError> {
     let proxy = carrier::proxy_for(relay);
-    let (fallback, name) =
-        if proxy.is_some() { (Carrier::Proxy, "TCP through the proxy") } else { (Carrier::Tcp, "TCP") };
-    let (mut udp, mut tcp) = (pin!(carrier::over_udp(relay, key)), pin!(carrier::over_tcp(relay, key, proxy)));
+    let (fallback, name) = if proxy.is_some() {
+        (Carrier::Proxy, "TCP through the proxy")
+    } else {
+        (Carrier::Tcp, "TCP")
+    };
+    let (mut udp, mut tcp) = (
+        pin!(carrier::over_udp(relay, key)),
+        pin!(carrier::over_tcp(relay, key, proxy)),
+    );
     let in_head_start = match first {
         Carrier::Udp => timeout(UDP_HEAD_START, &mut udp).await.ok(),
         _ => None,

@@ -36,7 +36,9 @@ impl From<ConnectionError> for LinkError {
         let pin_failed = TransportErrorCode::crypto(AlertDescription::AccessDenied.into());
         match error {
             ConnectionError::TransportError(error) if error.code == pin_failed => Self::WrongKey,
-            ConnectionError::ApplicationClosed(close) => Self::Closed(Close::from_code(close.error_code)),
+            ConnectionError::ApplicationClosed(close) => {
+                Self::Closed(Close::from_code(close.error_code))
+            }
             ConnectionError::ConnectionClosed(close) => Self::Broken(close.error_code.to_string()),
             ConnectionError::LocallyClosed => Self::Broken("its TCP connection ended".into()),
             ConnectionError::TimedOut => Self::Silent,
@@ -47,13 +49,19 @@ impl From<ConnectionError> for LinkError {
 
 impl From<io::Error> for LinkError {
     fn from(error: io::Error) -> Self {
-        if cloudtaser_protocol::tls::is_wrong_key(&error) { Self::WrongKey } else { Self::Broken(error.to_string()) }
+        if cloudtaser_protocol::tls::is_wrong_key(&error) {
+            Self::WrongKey
+        } else {
+            Self::Broken(error.to_string())
+        }
     }
 }
 
 impl LinkError {
     /// Explains a failed stream by the end of its connection, where that is the cause.
     pub fn of_stream(connection: &Connection, error: FrameError) -> Self {
-        connection.close_reason().map_or_else(|| Self::Broken(error.to_string()), Self::from)
+        connection
+            .close_reason()
+            .map_or_else(|| Self::Broken(error.to_string()), Self::from)
     }
 }

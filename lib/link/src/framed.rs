@@ -5,7 +5,10 @@ use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Not cancellation-safe: a read that is dropped halfway leaves the stream unusable.
-pub async fn read<M: Message + Default>(from: &mut (impl AsyncRead + Unpin), limit: usize) -> Result<M, FrameError> {
+pub async fn read<M: Message + Default>(
+    from: &mut (impl AsyncRead + Unpin),
+    limit: usize,
+) -> Result<M, FrameError> {
     let header = read_header(from).await?;
     read_body(from, header, limit).await
 }
@@ -26,7 +29,10 @@ pub async fn read_body<M: Message + Default>(
     frame::decode(&body)
 }
 
-pub async fn write(to: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> Result<(), FrameError> {
+pub async fn write(
+    to: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> Result<(), FrameError> {
     to.write_all(&frame::encode(message)?).await?;
     Ok(to.flush().await?)
 }

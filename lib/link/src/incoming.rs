@@ -26,14 +26,20 @@ impl Incoming {
     pub fn new(connection: &Connection, most: u32) -> Self {
         let room = FIRST_ROOM.min(most);
         connection.set_max_concurrent_bi_streams(room.into());
-        Self { connection: connection.clone(), room, most, open: Open(Arc::new(())) }
+        Self {
+            connection: connection.clone(),
+            room,
+            most,
+            open: Open(Arc::new(())),
+        }
     }
 
     pub async fn accept(&mut self) -> Result<(SendStream, RecvStream, Open), ConnectionError> {
         let (send, receive) = self.connection.accept_bi().await?;
         if self.room < self.most && Arc::strong_count(&self.open.0) > self.room as usize / 2 {
             self.room = self.room.saturating_mul(4).min(self.most);
-            self.connection.set_max_concurrent_bi_streams(self.room.into());
+            self.connection
+                .set_max_concurrent_bi_streams(self.room.into());
         }
         Ok((send, receive, self.open.clone()))
     }

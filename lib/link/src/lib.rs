@@ -31,7 +31,9 @@ pub struct Backoff(backon::ExponentialBackoff);
 
 impl Default for Backoff {
     fn default() -> Self {
-        let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Self::LONGEST);
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(Self::LONGEST);
         Self(delays.with_jitter().without_max_times().build())
     }
 }

@@ -41,26 +41,41 @@ impl Close {
     }
 
     pub fn from_code(code: VarInt) -> Self {
-        [Self::Stopping, Self::NotAdmitted, Self::Replaced, Self::Busy]
-            .into_iter()
-            .find(|close| close.code() == code)
-            .unwrap_or(Self::ProtocolError)
+        [
+            Self::Stopping,
+            Self::NotAdmitted,
+            Self::Replaced,
+            Self::Busy,
+        ]
+        .into_iter()
+        .find(|close| close.code() == code)
+        .unwrap_or(Self::ProtocolError)
     }
 }
 
 pub fn client_config(key: &SecretKey, relay: PublicKey) -> io::Result<quinn::ClientConfig> {
     let tls = tls::client_config(key, relay, Alpn::Relay).map_err(io::Error::other)?;
-    let mut config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(io::Error::other)?));
+    let mut config = quinn::ClientConfig::new(Arc::new(
+        QuicClientConfig::try_from(tls).map_err(io::Error::other)?,
+    ));
     let mut transport = transport();
     // A Port raises the stream limit. A broker takes no stream from a relay.
-    transport.keep_alive_interval(Some(HEARTBEAT)).max_concurrent_bidi_streams(0u8.into());
+    transport
+        .keep_alive_interval(Some(HEARTBEAT))
+        .max_concurrent_bidi_streams(0u8.into());
     transport.receive_window(RECEIVE_WINDOW);
     config.transport_config(Arc::new(transport));
     Ok(config)
 }
 
-pub(crate) fn connect(endpoint: &Endpoint, config: quinn::ClientConfig, relay: SocketAddr) -> io::Result<Connecting> {
-    endpoint.connect_with(config, relay, &tls::any_server_name().to_str()).map_err(io::Error::other)
+pub(crate) fn connect(
+    endpoint: &Endpoint,
+    config: quinn::ClientConfig,
+    relay: SocketAddr,
+) -> io::Result<Connecting> {
+    endpoint
+        .connect_with(config, relay, &tls::any_server_name().to_str())
+        .map_err(io::Error::other)
 }
 
 /// Whether the relay or the Port turned a stream away at a limit.
@@ -72,25 +87,37 @@ pub fn is_busy(error: &io::Error) -> bool {
 }
 
 pub fn turn_away(mut send: quinn::SendStream, mut receive: quinn::RecvStream) {
-    _ = (send.reset(Close::Busy.code()), receive.stop(Close::Busy.code()));
+    _ = (
+        send.reset(Close::Busy.code()),
+        receive.stop(Close::Busy.code()),
+    );
 }
 
 /// Limits start small, since they cost memory up front. The relay raises them for peers that it admits.
 pub fn server_config(key: &SecretKey) -> io::Result<quinn::ServerConfig> {
     let tls = tls::server_config(key, &[Alpn::Relay]).map_err(io::Error::other)?;
-    let mut config =
-        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).map_err(io::Error::other)?));
+    let mut config = quinn::ServerConfig::with_crypto(Arc::new(
+        QuicServerConfig::try_from(tls).map_err(io::Error::other)?,
+    ));
     let mut transport = transport();
-    transport.max_concurrent_bidi_streams(1u8.into()).receive_window(STRANGER_WINDOW);
+    transport
+        .max_concurrent_bidi_streams(1u8.into())
+        .receive_window(STRANGER_WINDOW);
     // What quinn holds of handshakes that have not been looked at yet. Its defaults allow 100 MiB.
-    config.max_incoming(1024).incoming_buffer_size(16 << 10).incoming_buffer_size_total(4 << 20);
+    config
+        .max_incoming(1024)
+        .incoming_buffer_size(16 << 10)
+        .incoming_buffer_size_total(4 << 20);
     config.transport_config(Arc::new(transport));
     Ok(config)
 }
 
 /// The key that the other end proved in the handshake.
 pub fn peer_key(connection: &Connection) -> Option<PublicKey> {
-    let presented = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
+    let presented = connection
+        .peer_identity()?
+        .downcast::<Vec<CertificateDer<'static>>>()
+        .ok()?;
     tls::peer_key(Some(&presented))
 }
 

@@ -22,7 +22,11 @@ impl Stalls {
     /// A relay that cannot be reached at all gives `NoCarrier`, and so ends the row.
     pub fn note(&mut self, error: &LinkError, held_for: Duration) {
         let is_stall = matches!(error, LinkError::Silent) && held_for < EARLY;
-        self.in_a_row = if is_stall { self.in_a_row.saturating_add(1) } else { 0 };
+        self.in_a_row = if is_stall {
+            self.in_a_row.saturating_add(1)
+        } else {
+            0
+        };
         if self.in_a_row >= STALLS_IN_A_ROW {
             self.avoided_until = Some(Instant::now() + PAUSE);
         }
@@ -40,7 +44,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_early_silences_in_a_row_pause_udp_and_not_for_ever() {
         let (mut stalls, soon) = (Stalls::default(), Duration::from_secs(10));
-        let outage = LinkError::NoCarrier(LinkError::Silent.into(), "TCP", LinkError::Silent.into());
+        let outage =
+            LinkError::NoCarrier(LinkError::Silent.into(), "TCP", LinkError::Silent.into());
         for (error, held_for) in [(&outage, Duration::ZERO), (&LinkError::Silent, EARLY)] {
             stalls.note(&LinkError::Silent, soon);
             stalls.note(error, held_for);

@@ -28,7 +28,8 @@ pub trait Peer: Send + Sync + 'static {
     fn role(&self, was_replaced: bool) -> hello::Role;
 
     /// Uses an admitted link until it fails.
-    fn serve(self: &Arc<Self>, relay: &Relay, link: Link) -> impl Future<Output = LinkError> + Send;
+    fn serve(self: &Arc<Self>, relay: &Relay, link: Link)
+    -> impl Future<Output = LinkError> + Send;
 
     /// Called after each failed attempt. Returns the line to log, which names the next step.
     fn link_down(&self, relay: &Relay, error: &LinkError) -> String;
@@ -66,23 +67,37 @@ pub async fn keep_linked<P: Peer>(peer: Arc<P>, mut relays: watch::Receiver<BTre
 
 async fn drained(mut is_listed: watch::Receiver<bool>) {
     while is_listed.wait_for(|is_listed| !is_listed).await.is_ok() {
-        if timeout(DRAIN, is_listed.wait_for(|is_listed| *is_listed)).await.is_err() {
+        if timeout(DRAIN, is_listed.wait_for(|is_listed| *is_listed))
+            .await
+            .is_err()
+        {
             return;
         }
     }
 }
 
-async fn keep_one<P: Peer, F>(peer: &Arc<P>, relay: &Relay, dial: impl Fn(Carrier, hello::Role) -> F)
-where
+async fn keep_one<P: Peer, F>(
+    peer: &Arc<P>,
+    relay: &Relay,
+    dial: impl Fn(Carrier, hello::Role) -> F,
+) where
     F: Future<Output = Result<Link, LinkError>>,
 {
     let (mut backoff, mut logged, mut was_replaced) = (Backoff::default(), String::new(), false);
     let mut stalls = Stalls::default();
     loop {
-        let first = if stalls.avoids_udp() { Carrier::Tcp } else { Carrier::Udp };
+        let first = if stalls.avoids_udp() {
+            Carrier::Tcp
+        } else {
+            Carrier::Udp
+        };
         let (error, held_for) = match dial(first, peer.role(was_replaced)).await {
             Ok(link) => {
-                let (carrier, _closer, since) = (link.carrier, CloseOnDrop(link.connection.clone()), Instant::now());
+                let (carrier, _closer, since) = (
+                    link.carrier,
+                    CloseOnDrop(link.connection.clone()),
+                    Instant::now(),
+                );
                 tracing::info!(relay = %relay.address, carrier = carrier.name(), "connected to the relay");
                 (logged, was_replaced) = (String::new(), false);
                 tokio::select! {
@@ -109,7 +124,9 @@ async fn udp_works_again(relay: &Relay, stalls: &Stalls) {
     while successes < 2 {
         sleep(UDP_PROBE_INTERVAL).await;
         if !stalls.avoids_udp() {
-            successes = carrier::over_udp(relay, &SecretKey::generate()).await.map_or(0, |_| successes + 1);
+            successes = carrier::over_udp(relay, &SecretKey::generate())
+                .await
+                .map_or(0, |_| successes + 1);
         }
     }
 }
@@ -165,11 +182,16 @@ mod tests {
         }
     }
 
-    async fn dial(peer: &Watched, relay: &SecretKey, mut network: watch::Receiver<Network>) -> Result<Link, LinkError> {
+    async fn dial(
+        peer: &Watched,
+        relay: &SecretKey,
+        mut network: watch::Receiver<Network>,
+    ) -> Result<Link, LinkError> {
         if *network.borrow() == Network::NoNames {
             return Err(LinkError::Resolve(std::io::ErrorKind::NotFound.into()));
         }
-        let ((near, mut cable_start), (mut cable_end, far)) = (tokio::io::duplex(1 << 16), tokio::io::duplex(1 << 16));
+        let ((near, mut cable_start), (mut cable_end, far)) =
+            (tokio::io::duplex(1 << 16), tokio::io::duplex(1 << 16));
         let (address, server) = ("127.0.0.1:1".parse().unwrap(), quic::server_config(relay)?);
         tokio::spawn(async move {
             tokio::select! {
@@ -185,16 +207,29 @@ mod tests {
             framed::write(&mut send, &Welcome {}).await.ok()?;
             Some(connection.closed().await)
         });
-        let connecting = tunnel::connect(near, address, quic::client_config(&peer.key, relay.public())?);
-        let connection = timeout(carrier::DIAL_TIMEOUT, connecting).await.unwrap_or(Err(LinkError::Silent))?;
+        let connecting = tunnel::connect(
+            near,
+            address,
+            quic::client_config(&peer.key, relay.public())?,
+        );
+        let connection = timeout(carrier::DIAL_TIMEOUT, connecting)
+            .await
+            .unwrap_or(Err(LinkError::Silent))?;
         Link::greet(connection, Carrier::Udp, Hello::default()).await
     }
 
     #[tokio::test(start_paused = true)]
     async fn it_links_by_itself_after_minutes_without_dns_and_after_minutes_of_silent_loss() {
         let (key, network) = (SecretKey::generate(), watch::Sender::new(Network::NoNames));
-        let relay = Relay { address: "relay".parse().unwrap(), key: key.public(), tenant: "t".parse().unwrap() };
-        let peer = Arc::new(Watched { key: SecretKey::generate(), is_linked: watch::Sender::new(false) });
+        let relay = Relay {
+            address: "relay".parse().unwrap(),
+            key: key.public(),
+            tenant: "t".parse().unwrap(),
+        };
+        let peer = Arc::new(Watched {
+            key: SecretKey::generate(),
+            is_linked: watch::Sender::new(false),
+        });
         let mut is_linked = peer.is_linked.subscribe();
         let story = async {
             for outage in [Network::NoNames, Network::Silent] {
@@ -203,7 +238,10 @@ mod tests {
                 assert!(!*is_linked.borrow(), "the loss is noticed");
                 sleep(OUTAGE).await;
                 network.send_replace(Network::Up);
-                timeout(Duration::from_secs(10), is_linked.wait_for(|it| *it)).await.unwrap().unwrap();
+                timeout(Duration::from_secs(10), is_linked.wait_for(|it| *it))
+                    .await
+                    .unwrap()
+                    .unwrap();
                 sleep(OUTAGE).await;
                 assert!(!is_linked.has_changed().unwrap(), "an idle link stays up");
             }

@@ -49,21 +49,38 @@ pub struct Scrape(Registry);
 
 pub fn labels<const N: usize>(all: [(&'static str, &dyn Display); N]) -> Labels {
     // The encoder leaves escaping to its caller.
-    let plain =
-        |value: &dyn Display| value.to_string().replace(|c: char| !c.is_ascii_graphic() || "\\\"".contains(c), "_");
+    let plain = |value: &dyn Display| {
+        value
+            .to_string()
+            .replace(|c: char| !c.is_ascii_graphic() || "\\\"".contains(c), "_")
+    };
     all.map(|(name, value)| (name, plain(value))).into()
 }
 
 impl Scrape {
-    pub fn gauge<V: Into<i64>>(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, V)>) {
+    pub fn gauge<V: Into<i64>>(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, V)>,
+    ) {
         let family = Family::<Labels, Gauge>::default();
-        values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value.into()));
+        values
+            .into_iter()
+            .for_each(|(labels, value)| _ = family.get_or_create(&labels).set(value.into()));
         self.add(name, help, family);
     }
 
-    pub fn counter(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, u64)>) {
+    pub fn counter(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, u64)>,
+    ) {
         let family = Counters::default();
-        values.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
+        values
+            .into_iter()
+            .for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
         self.add(name, help, family);
     }
 
@@ -74,15 +91,22 @@ impl Scrape {
 
 /// With no listener it only waits.
 pub async fn serve(listener: Option<TcpListener>, daemon: Arc<impl Monitored>) {
-    let Some(listener) = listener else { return std::future::pending().await };
+    let Some(listener) = listener else {
+        return std::future::pending().await;
+    };
     let callers = Lobby::new(MAX_CONNECTIONS);
     loop {
         let (socket, from) = listen::accept(&listener).await;
-        let (Some(guest), daemon) = (callers.enter(source_of(from)), daemon.clone()) else { continue };
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&*daemon, request.uri().path()))));
-        let connection =
-            http1::Builder::new().keep_alive(false).max_buf_size(8192).serve_connection(TokioIo::new(socket), service);
+        let (Some(guest), daemon) = (callers.enter(source_of(from)), daemon.clone()) else {
+            continue;
+        };
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(answer(&*daemon, request.uri().path())))
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .max_buf_size(8192)
+            .serve_connection(TokioIo::new(socket), service);
         tokio::spawn(guest.greet(DEADLINE, async { connection.await.ok() }));
     }
 }
@@ -94,15 +118,26 @@ fn answer<M: Monitored>(daemon: &M, path: &str) -> Response<Full<Bytes>> {
         "/readyz" => Some(daemon.is_ready()),
         "/metrics" => {
             let mut scrape = Scrape(Registry::with_prefix(M::PREFIX));
-            scrape.gauge("ready", "Whether secrets can flow through it", [(Labels::new(), daemon.is_ready())]);
+            scrape.gauge(
+                "ready",
+                "Whether secrets can flow through it",
+                [(Labels::new(), daemon.is_ready())],
+            );
             daemon.measure(&mut scrape);
             Some(encode(&mut text, &scrape.0).is_ok())
         }
         _ => None,
     };
     let mut response = Response::new(Full::from(text));
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
-    *response.status_mut() = holds
-        .map_or(StatusCode::NOT_FOUND, |holds| if holds { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE });
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static(OPEN_METRICS));
+    *response.status_mut() = holds.map_or(StatusCode::NOT_FOUND, |holds| {
+        if holds {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    });
     response
 }

@@ -90,7 +90,11 @@ pub fn is_the_services(config_file: &Path) -> bool {
 
 /// The key's file, also before there are settings.
 pub fn key_file(config_file: &Path) -> Result<PathBuf> {
-    let name = if files::exists(config_file)? { PortConfig::load(config_file)?.key_file } else { default_key_file() };
+    let name = if files::exists(config_file)? {
+        PortConfig::load(config_file)?.key_file
+    } else {
+        default_key_file()
+    };
     Ok(files::folder_of(config_file).join(name))
 }
 
@@ -113,7 +117,10 @@ impl PortConfig {
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.to_owned(), ..files::read_toml(path, VERSION)? })
+        Ok(Self {
+            path: path.to_owned(),
+            ..files::read_toml(path, VERSION)?
+        })
     }
 
     pub fn save(&self) -> Result<()> {
@@ -129,20 +136,27 @@ impl PortConfig {
     }
 
     pub fn poll_interval(&self) -> Duration {
-        Duration::from_secs(self.poll_seconds.map_or(POLL_SECONDS, NonZeroU16::get).into())
+        Duration::from_secs(
+            self.poll_seconds
+                .map_or(POLL_SECONDS, NonZeroU16::get)
+                .into(),
+        )
     }
 
     pub fn cluster_max_streams(&self) -> u32 {
-        self.cluster_max_streams.map_or(CLUSTER_MAX_STREAMS, NonZeroU32::get)
+        self.cluster_max_streams
+            .map_or(CLUSTER_MAX_STREAMS, NonZeroU32::get)
     }
 
     pub fn cluster_requests_per_second(&self) -> u32 {
-        self.cluster_requests_per_second.map_or(CLUSTER_REQUESTS_PER_SECOND, NonZeroU32::get)
+        self.cluster_requests_per_second
+            .map_or(CLUSTER_REQUESTS_PER_SECOND, NonZeroU32::get)
     }
 
     /// Only loopback, so that the EU side still opens no inbound port.
     pub fn metrics_address(&self) -> Option<SocketAddr> {
-        self.metrics_port.map(|port| (Ipv4Addr::LOCALHOST, port.get()).into())
+        self.metrics_port
+            .map(|port| (Ipv4Addr::LOCALHOST, port.get()).into())
     }
 
     pub fn cache_file(&self) -> PathBuf {
@@ -156,16 +170,28 @@ impl PortConfig {
     pub fn audit(&self) -> cloudtaser_audit::Files {
         cloudtaser_audit::Files {
             path: self.resolve(&self.audit_file),
-            max_bytes: u64::from(self.audit_max_megabytes.map_or(AUDIT_MAX_MEGABYTES, NonZeroU32::get)) << 20,
-            keep: self.audit_keep_files.map_or(AUDIT_KEEP_FILES, NonZeroU32::get) as usize,
+            max_bytes: u64::from(
+                self.audit_max_megabytes
+                    .map_or(AUDIT_MAX_MEGABYTES, NonZeroU32::get),
+            ) << 20,
+            keep: self
+                .audit_keep_files
+                .map_or(AUDIT_KEEP_FILES, NonZeroU32::get) as usize,
         }
     }
 
     /// Nothing comes from the environment, so no token, proxy or switch there can change what the Port trusts.
     pub fn store_settings(&self) -> Result<Settings> {
         let store = &self.store;
-        let ca_pem = store.ca_file.as_ref().map(|file| files::read_text(&self.resolve(file))).transpose()?;
-        let identity = store.client_certificate.as_ref().map(|client| client.read_pem(files::folder_of(&self.path)));
+        let ca_pem = store
+            .ca_file
+            .as_ref()
+            .map(|file| files::read_text(&self.resolve(file)))
+            .transpose()?;
+        let identity = store
+            .client_certificate
+            .as_ref()
+            .map(|client| client.read_pem(files::folder_of(&self.path)));
         Ok(Settings {
             address: store.address.clone(),
             ca_pem: ca_pem.map(|pem| pem.to_string()),

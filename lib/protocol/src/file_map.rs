@@ -26,7 +26,14 @@ const CROWDED: [&str; 12] = [
     "/var",
     "/var/run",
 ];
-const NOT_THE_PODS: [&str; 6] = ["cloudtaser", "cloudtaser-identity", "cloudtaser-run", "dev", "proc", "sys"];
+const NOT_THE_PODS: [&str; 6] = [
+    "cloudtaser",
+    "cloudtaser-identity",
+    "cloudtaser-run",
+    "dev",
+    "proc",
+    "sys",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileMapping {
@@ -45,15 +52,22 @@ impl FileMapping {
 
     fn parse(entry: &str) -> Result<Self, Invalid> {
         let fault = |why: &str| Invalid(format!("the file entry {:?} {why}", clipped(entry, 120)));
-        let parts = entry.split_once('#').and_then(|(path, rest)| Some((path, rest.split_once('=')?)));
-        let (path, (field, target)) = parts.ok_or_else(|| fault("is not of the form PATH#field=/folder/name"))?;
+        let parts = entry
+            .split_once('#')
+            .and_then(|(path, rest)| Some((path, rest.split_once('=')?)));
+        let (path, (field, target)) =
+            parts.ok_or_else(|| fault("is not of the form PATH#field=/folder/name"))?;
         let mut words = target.split(':').map(trim);
         let mut mapping = Self::new(trim(path), trim(field), words.next().unwrap_or_default())?;
         for option in words {
             match u32::from_str_radix(option, 8) {
                 Ok(mode @ 0o400..=0o777) => mapping.mode = mode,
                 _ if option == "base64" => mapping.is_base64 = true,
-                _ => return Err(fault("has an option that is neither base64 nor a mode from 0400 to 0777")),
+                _ => {
+                    return Err(fault(
+                        "has an option that is neither base64 nor a mode from 0400 to 0777",
+                    ));
+                }
             }
         }
         Ok(mapping)
@@ -61,11 +75,15 @@ impl FileMapping {
 
     pub(crate) fn new(path: &str, field: &str, file: &str) -> Result<Self, Invalid> {
         let is_plain = |segment: &str| {
-            (1..=MAX_FILE_NAME_BYTES).contains(&segment.len()) && segment != "." && !segment.starts_with("..")
+            (1..=MAX_FILE_NAME_BYTES).contains(&segment.len())
+                && segment != "."
+                && !segment.starts_with("..")
         };
         // A space or a second '#' or '=' is a missing comma.
         let is_odd = |c: char| c.is_whitespace() || c.is_control() || "#=:,\"'".contains(c);
-        if !file.strip_prefix('/').is_some_and(|rest| rest.contains('/') && rest.split('/').all(is_plain))
+        if !file
+            .strip_prefix('/')
+            .is_some_and(|rest| rest.contains('/') && rest.split('/').all(is_plain))
             || file.contains(is_odd)
             || file.len() > MAX_NAME_BYTES
         {
@@ -76,14 +94,27 @@ impl FileMapping {
             )));
         }
         if field.is_empty() || field.len() > MAX_NAME_BYTES {
-            return Err(Invalid(format!("the field for {file} is empty or too long. Write PATH#field={file}")));
+            return Err(Invalid(format!(
+                "the field for {file} is empty or too long. Write PATH#field={file}"
+            )));
         }
-        Ok(Self { path: path.parse()?, field: field.into(), file: file.into(), mode: DEFAULT_MODE, is_base64: false })
+        Ok(Self {
+            path: path.parse()?,
+            field: field.into(),
+            file: file.into(),
+            mode: DEFAULT_MODE,
+            is_base64: false,
+        })
     }
 
     /// Whether a pod's folder can be replaced by one in memory.
     pub fn check_folder(folder: &str) -> Result<(), Invalid> {
-        if CROWDED.contains(&folder) || folder.split('/').nth(1).is_some_and(|top| NOT_THE_PODS.contains(&top)) {
+        if CROWDED.contains(&folder)
+            || folder
+                .split('/')
+                .nth(1)
+                .is_some_and(|top| NOT_THE_PODS.contains(&top))
+        {
             return Err(Invalid(format!(
                 "secret files cannot be in {folder}, since their folder is replaced by one in memory. Use one such as /etc/secrets"
             )));
@@ -96,14 +127,28 @@ impl FileMapping {
     }
 
     pub fn to_wire(&self) -> wire::Mapping {
-        wire::Mapping { path: self.path.to_string(), field: self.field.clone(), name: self.file.clone() }
+        wire::Mapping {
+            path: self.path.to_string(),
+            field: self.field.clone(),
+            name: self.file.clone(),
+        }
     }
 }
 
 impl fmt::Display for FileMapping {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { path, field, file, mode, is_base64 } = self;
-        write!(f, "{path}#{field}={file}:{mode:04o}{}", if *is_base64 { ":base64" } else { "" })
+        let Self {
+            path,
+            field,
+            file,
+            mode,
+            is_base64,
+        } = self;
+        write!(
+            f,
+            "{path}#{field}={file}:{mode:04o}{}",
+            if *is_base64 { ":base64" } else { "" }
+        )
     }
 }
 
@@ -115,10 +160,16 @@ mod tests {
 
     #[test]
     fn options_come_in_any_order_and_blanks_change_nothing() {
-        let clean = FileMapping::parse_list("kv/a#jks=/keys/a.jks:0440:base64,kv/a#crt=/keys/a.crt").unwrap();
-        let typed = "\u{feff} kv/a # jks = /keys/a.jks : base64 : 440\r\n\r\n kv/a#crt=/keys/a.crt,\n";
+        let clean =
+            FileMapping::parse_list("kv/a#jks=/keys/a.jks:0440:base64,kv/a#crt=/keys/a.crt")
+                .unwrap();
+        let typed =
+            "\u{feff} kv/a # jks = /keys/a.jks : base64 : 440\r\n\r\n kv/a#crt=/keys/a.crt,\n";
         assert_eq!(FileMapping::parse_list(typed).unwrap(), clean);
-        assert_eq!(Vec::from_iter(clean.iter().map(|it| (it.mode, it.is_base64))), [(0o440, true), (0o400, false)]);
+        assert_eq!(
+            Vec::from_iter(clean.iter().map(|it| (it.mode, it.is_base64))),
+            [(0o440, true), (0o400, false)]
+        );
     }
 
     #[test]

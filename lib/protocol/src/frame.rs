@@ -21,17 +21,26 @@ pub enum FrameError {
 
 impl From<io::Error> for FrameError {
     fn from(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::UnexpectedEof { Self::Closed } else { Self::Io(error) }
+        if error.kind() == io::ErrorKind::UnexpectedEof {
+            Self::Closed
+        } else {
+            Self::Io(error)
+        }
     }
 }
 
 pub fn encode(message: &impl Message) -> Result<Zeroizing<Vec<u8>>, FrameError> {
     let length = message.encoded_len();
-    let header = u32::try_from(length).map_err(|_| FrameError::TooLarge { length, limit: u32::MAX as usize })?;
+    let header = u32::try_from(length).map_err(|_| FrameError::TooLarge {
+        length,
+        limit: u32::MAX as usize,
+    })?;
     // Sized once: growing would leave copies behind.
     let mut frame = Zeroizing::new(Vec::with_capacity(size_of::<Header>() + length));
     frame.extend(header.to_be_bytes());
-    message.encode(&mut *frame).map_err(|_| FrameError::Malformed)?;
+    message
+        .encode(&mut *frame)
+        .map_err(|_| FrameError::Malformed)?;
     Ok(frame)
 }
 
@@ -70,15 +79,27 @@ mod tests {
 
     #[test]
     fn the_bytes_on_the_wire_are_fixed() {
-        let request =
-            VouchRequest { pod_token: Some(b"tok".to_vec().into()), container: "app".into(), ..Default::default() };
-        assert_eq!(encode(&request).unwrap().as_slice(), b"\0\0\0\x0c\x0a\x05\x0a\x03tok\x12\x03app");
+        let request = VouchRequest {
+            pod_token: Some(b"tok".to_vec().into()),
+            container: "app".into(),
+            ..Default::default()
+        };
+        assert_eq!(
+            encode(&request).unwrap().as_slice(),
+            b"\0\0\0\x0c\x0a\x05\x0a\x03tok\x12\x03app"
+        );
     }
 
     #[test]
     fn the_limit_is_checked_before_the_body_arrives() {
         let announced = |limit| read::<VouchRequest>(&mut &b"\0\0\0\x09"[..], limit);
-        assert!(matches!(announced(8), Err(FrameError::TooLarge { length: 9, limit: 8 })));
+        assert!(matches!(
+            announced(8),
+            Err(FrameError::TooLarge {
+                length: 9,
+                limit: 8
+            })
+        ));
         assert!(matches!(announced(9), Err(FrameError::Closed)));
     }
 

@@ -27,19 +27,28 @@ impl Grantees {
 
     /// Each is `NAMESPACE/SERVICE_ACCOUNT`, for [`wildmatch`].
     pub fn patterns(&self) -> Vec<String> {
-        self.namespaces.iter().map(|namespace| format!("{namespace}/{}", self.service_account)).collect()
+        self.namespaces
+            .iter()
+            .map(|namespace| format!("{namespace}/{}", self.service_account))
+            .collect()
     }
 
     /// The same grantees always get the same role, so a second grant adds to the first.
     pub fn default_role(&self) -> RoleName {
         let hash = HEXLOWER.encode(digest(&SHA256, self.to_string().as_bytes()).as_ref());
-        self.only().map_or_else(|| RoleName(format!("{SHARED_ROLE_PREFIX}{hash:.16}")), |only| only.default_role())
+        self.only().map_or_else(
+            || RoleName(format!("{SHARED_ROLE_PREFIX}{hash:.16}")),
+            |only| only.default_role(),
+        )
     }
 }
 
 impl From<&Workload> for Grantees {
     fn from(only: &Workload) -> Self {
-        Self { namespaces: [only.namespace().into()].into(), service_account: only.service_account().into() }
+        Self {
+            namespaces: [only.namespace().into()].into(),
+            service_account: only.service_account().into(),
+        }
     }
 }
 
@@ -48,28 +57,53 @@ impl FromStr for Grantees {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (namespaces, account) = text.split_once('/').ok_or_else(|| {
-            Invalid(format!("{:?} is not NAMESPACE/SERVICE_ACCOUNT, such as shop/default", clipped(text, 80)))
+            Invalid(format!(
+                "{:?} is not NAMESPACE/SERVICE_ACCOUNT, such as shop/default",
+                clipped(text, 80)
+            ))
         })?;
-        let namespaces = BTreeSet::from_iter(namespaces.split(',').map(|namespace| trim(namespace).to_owned()));
+        let namespaces = BTreeSet::from_iter(
+            namespaces
+                .split(',')
+                .map(|namespace| trim(namespace).to_owned()),
+        );
         for namespace in &namespaces {
             Workload::new(&namespace.replace('*', "x"), &account.replace('*', "x"))?;
         }
-        Ok(Self { namespaces, service_account: account.into() })
+        Ok(Self {
+            namespaces,
+            service_account: account.into(),
+        })
     }
 }
 
 impl fmt::Display for Grantees {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", Vec::from_iter(self.namespaces.iter().map(String::as_str)).join(","), self.service_account)
+        write!(
+            f,
+            "{}/{}",
+            Vec::from_iter(self.namespaces.iter().map(String::as_str)).join(","),
+            self.service_account
+        )
     }
 }
 
 /// As the store matches a bound claim: `*` stands for any text.
 pub fn wildmatch(pattern: &str, text: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
+    let Some((start, rest)) = pattern.split_once('*') else {
+        return pattern == text;
+    };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
-    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+    let inner = text
+        .strip_prefix(start)
+        .and_then(|text| text.strip_suffix(end));
+    inner
+        .and_then(|inner| {
+            middle
+                .split('*')
+                .try_fold(inner, |left, part| Some(left.split_once(part)?.1))
+        })
+        .is_some()
 }
 
 #[cfg(test)]

@@ -54,15 +54,26 @@ impl Introduction {
     pub fn from_token(pasted: &str) -> Result<Self, Invalid> {
         let mut compact = text::without_spaces(pasted);
         compact.make_ascii_lowercase();
-        let letters = compact.trim_matches(['"', '\'', '`']).strip_prefix(TOKEN_PREFIX).ok_or_else(|| {
-            Invalid(format!(
-                "this is not an introduction token: those start with {TOKEN_PREFIX}. \
+        let letters = compact
+            .trim_matches(['"', '\'', '`'])
+            .strip_prefix(TOKEN_PREFIX)
+            .ok_or_else(|| {
+                Invalid(format!(
+                    "this is not an introduction token: those start with {TOKEN_PREFIX}. \
                  Paste only the token that `cloudtaser-cli source introduce` printed"
-            ))
-        })?;
-        let damaged = || Invalid("the introduction token is mistyped or cut short. Copy it again, whole".into());
-        let bytes = Zeroizing::new(BASE32_NOPAD_NOCASE.decode(letters.as_bytes()).map_err(|_| damaged())?);
-        let (body, sum) = bytes.split_last_chunk::<CHECKSUM_BYTES>().ok_or_else(damaged)?;
+                ))
+            })?;
+        let damaged = || {
+            Invalid("the introduction token is mistyped or cut short. Copy it again, whole".into())
+        };
+        let bytes = Zeroizing::new(
+            BASE32_NOPAD_NOCASE
+                .decode(letters.as_bytes())
+                .map_err(|_| damaged())?,
+        );
+        let (body, sum) = bytes
+            .split_last_chunk::<CHECKSUM_BYTES>()
+            .ok_or_else(damaged)?;
         if checksum(body) != sum {
             return Err(damaged());
         }
@@ -85,12 +96,21 @@ impl Introduction {
             signing_keys: identity.signing_keys.clone(),
             operator: identity.operator.clone(),
         };
-        Binding::open(Some(Signed::new(Purpose::Binding, &message, &self.one_time_key)))
+        Binding::open(Some(Signed::new(
+            Purpose::Binding,
+            &message,
+            &self.one_time_key,
+        )))
     }
 }
 
 fn checksum(body: &[u8]) -> Vec<u8> {
-    digest(&SHA256, body).as_ref().iter().take(CHECKSUM_BYTES).copied().collect()
+    digest(&SHA256, body)
+        .as_ref()
+        .iter()
+        .take(CHECKSUM_BYTES)
+        .copied()
+        .collect()
 }
 
 /// A cluster's identity, signed by `introduction_key`. Whether that key is an open introduction is for a Port to say.
@@ -112,8 +132,12 @@ impl Binding {
         if !signed.is_from(Purpose::Binding, &introduction_key) {
             return Err(Invalid("the binding's signature is wrong".into()));
         }
-        if message.issuer.len() + message.signing_keys.len() + message.operator.len() > MAX_SIGNING_KEYS_BYTES {
-            return Err(Invalid(format!("the cluster's signing keys are over {MAX_SIGNING_KEYS_BYTES} bytes")));
+        if message.issuer.len() + message.signing_keys.len() + message.operator.len()
+            > MAX_SIGNING_KEYS_BYTES
+        {
+            return Err(Invalid(format!(
+                "the cluster's signing keys are over {MAX_SIGNING_KEYS_BYTES} bytes"
+            )));
         }
         Ok(Self {
             cluster: message.cluster.parse()?,
@@ -135,8 +159,12 @@ impl Binding {
     }
 
     pub fn from_text(saved: &str) -> Result<Self, Invalid> {
-        let bytes = BASE64.decode(text::without_spaces(saved).as_bytes()).map_err(|_| unreadable())?;
-        Self::open(Some(Signed::decode(bytes.as_slice()).map_err(|_| unreadable())?))
+        let bytes = BASE64
+            .decode(text::without_spaces(saved).as_bytes())
+            .map_err(|_| unreadable())?;
+        Self::open(Some(
+            Signed::decode(bytes.as_slice()).map_err(|_| unreadable())?,
+        ))
     }
 }
 
@@ -156,9 +184,20 @@ mod tests {
     }
 
     fn introduction() -> Introduction {
-        let relay = Relay { address: "r.example".parse().unwrap(), key: key(1).public(), tenant: "t".parse().unwrap() };
-        let roster = Roster { relays: [relay].into(), ports: [key(2).public()].into() };
-        Introduction { cluster: "prod-us".parse().unwrap(), roster, one_time_key: key(3) }
+        let relay = Relay {
+            address: "r.example".parse().unwrap(),
+            key: key(1).public(),
+            tenant: "t".parse().unwrap(),
+        };
+        let roster = Roster {
+            relays: [relay].into(),
+            ports: [key(2).public()].into(),
+        };
+        Introduction {
+            cluster: "prod-us".parse().unwrap(),
+            roster,
+            one_time_key: key(3),
+        }
     }
 
     fn binding(introduction: &Introduction) -> Binding {
@@ -174,7 +213,13 @@ mod tests {
     #[test]
     fn a_binding_holds_nothing_private() {
         let binding = binding(&introduction());
-        assert!(!binding.signed.payload.windows(32).any(|window| window == key(3).seed().expose()));
+        assert!(
+            !binding
+                .signed
+                .payload
+                .windows(32)
+                .any(|window| window == key(3).seed().expose())
+        );
         assert_eq!(Binding::from_text(&binding.to_text()), Ok(binding));
     }
 

@@ -4,7 +4,9 @@ use std::str::FromStr;
 use aws_lc_rs::digest::{SHA256, digest};
 use data_encoding::{BASE32_NOPAD_NOCASE, BASE64URL, HEXLOWER};
 use ed25519_dalek::pkcs8::spki::der::pem::LineEnding;
-use ed25519_dalek::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes};
+use ed25519_dalek::pkcs8::{
+    DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, KeypairBytes,
+};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use zeroize::Zeroizing;
 
@@ -20,7 +22,9 @@ pub struct PublicKey([u8; 32]);
 
 impl PublicKey {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Invalid> {
-        let key = bytes.try_into().map_err(|_| Invalid(format!("a key has {} bytes instead of 32", bytes.len())))?;
+        let key = bytes
+            .try_into()
+            .map_err(|_| Invalid(format!("a key has {} bytes instead of 32", bytes.len())))?;
         Ok(Self(key))
     }
 
@@ -31,17 +35,28 @@ impl PublicKey {
     /// A short form for people to compare. No check in the code relies on it.
     pub fn fingerprint(&self) -> String {
         let hash = digest(&SHA256, &self.0);
-        hash.as_ref().chunks(2).take(4).map(|pair| HEXLOWER.encode(pair)).collect::<Vec<_>>().join("-")
+        hash.as_ref()
+            .chunks(2)
+            .take(4)
+            .map(|pair| HEXLOWER.encode(pair))
+            .collect::<Vec<_>>()
+            .join("-")
     }
 
     /// A wrapper gives one of its threads this name, to show its node's agent that the key is its own. It fills the 15
     /// bytes of a name, so finding another key for it takes 2^90 tries.
     pub fn thread_name(&self) -> String {
-        BASE64URL.encode(digest(&SHA256, &self.0).as_ref()).chars().take(15).collect()
+        BASE64URL
+            .encode(digest(&SHA256, &self.0).as_ref())
+            .chars()
+            .take(15)
+            .collect()
     }
 
     pub fn to_pem(self) -> Result<String, Invalid> {
-        let pem = VerifyingKey::from_bytes(&self.0).ok().and_then(|key| key.to_public_key_pem(LineEnding::LF).ok());
+        let pem = VerifyingKey::from_bytes(&self.0)
+            .ok()
+            .and_then(|key| key.to_public_key_pem(LineEnding::LF).ok());
         pem.ok_or_else(|| Invalid(format!("{self} is not a valid Ed25519 key")))
     }
 
@@ -49,7 +64,9 @@ impl PublicKey {
     pub fn all_from_pem(pem: &str) -> Result<Vec<Self>, Invalid> {
         let tidy = text::tidy_lines(pem);
         let blocks = tidy.split_inclusive("-----END PUBLIC KEY-----\n");
-        let keys: Option<Vec<_>> = blocks.map(|block| VerifyingKey::from_public_key_pem(block).ok()).collect();
+        let keys: Option<Vec<_>> = blocks
+            .map(|block| VerifyingKey::from_public_key_pem(block).ok())
+            .collect();
         let keys = keys.filter(|keys| !keys.is_empty() && !tidy.contains("PRIVATE KEY")).ok_or_else(|| {
             Invalid("not an Ed25519 public key in PEM form (BEGIN PUBLIC KEY). `openssl pkey -pubout` makes one".into())
         })?;
@@ -65,7 +82,10 @@ impl PublicKey {
     }
 
     pub(crate) fn verifies(&self, message: &[u8], signature: &[u8]) -> bool {
-        let (Ok(key), Ok(signature)) = (VerifyingKey::from_bytes(&self.0), Signature::from_slice(signature)) else {
+        let (Ok(key), Ok(signature)) = (
+            VerifyingKey::from_bytes(&self.0),
+            Signature::from_slice(signature),
+        ) else {
             return false;
         };
         key.verify_strict(message, &signature).is_ok()
@@ -74,7 +94,11 @@ impl PublicKey {
 
 impl fmt::Display for PublicKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{TEXT_PREFIX}{}", BASE32_NOPAD_NOCASE.encode(&self.0).to_ascii_lowercase())
+        write!(
+            f,
+            "{TEXT_PREFIX}{}",
+            BASE32_NOPAD_NOCASE.encode(&self.0).to_ascii_lowercase()
+        )
     }
 }
 
@@ -90,7 +114,9 @@ impl FromStr for PublicKey {
     fn from_str(pasted: &str) -> Result<Self, Invalid> {
         // The input is not echoed: someone may have pasted a private key.
         let compact = text::without_spaces(pasted);
-        let bytes = compact.strip_prefix(TEXT_PREFIX).and_then(|key| BASE32_NOPAD_NOCASE.decode(key.as_bytes()).ok());
+        let bytes = compact
+            .strip_prefix(TEXT_PREFIX)
+            .and_then(|key| BASE32_NOPAD_NOCASE.decode(key.as_bytes()).ok());
         bytes.and_then(|bytes| Self::from_bytes(&bytes).ok()).ok_or_else(|| {
             Invalid(format!("not a public key: expected {TEXT_PREFIX} and 52 letters and digits. Copy it again, whole"))
         })
@@ -113,25 +139,37 @@ impl SecretKey {
     /// Reads PKCS#8, as `openssl genpkey -algorithm ed25519` writes it.
     pub fn from_pem(pem: &str) -> Result<Self, Invalid> {
         let key = SigningKey::from_pkcs8_pem(&text::tidy_lines(pem));
-        key.map(Self).map_err(|_| Invalid("not an Ed25519 private key in PEM form (BEGIN PRIVATE KEY)".into()))
+        key.map(Self).map_err(|_| {
+            Invalid("not an Ed25519 private key in PEM form (BEGIN PRIVATE KEY)".into())
+        })
     }
 
     pub fn to_pem(&self) -> Result<Zeroizing<String>, Invalid> {
-        self.pkcs8().to_pkcs8_pem(LineEnding::LF).map_err(|error| Invalid(format!("cannot encode a key: {error}")))
+        self.pkcs8()
+            .to_pkcs8_pem(LineEnding::LF)
+            .map_err(|error| Invalid(format!("cannot encode a key: {error}")))
     }
 
     pub fn to_der(&self) -> Result<Secret, Invalid> {
-        let der = self.pkcs8().to_pkcs8_der().map_err(|error| Invalid(format!("cannot encode a key: {error}")))?;
+        let der = self
+            .pkcs8()
+            .to_pkcs8_der()
+            .map_err(|error| Invalid(format!("cannot encode a key: {error}")))?;
         Ok(der.as_bytes().to_vec().into())
     }
 
     /// Without the public half, which older OpenSSL versions cannot read.
     fn pkcs8(&self) -> KeypairBytes {
-        KeypairBytes { secret_key: self.0.to_bytes(), public_key: None }
+        KeypairBytes {
+            secret_key: self.0.to_bytes(),
+            public_key: None,
+        }
     }
 
     pub(crate) fn from_seed(seed: &Secret) -> Result<Self, Invalid> {
-        SigningKey::try_from(seed.expose()).map(Self).map_err(|_| Invalid("a private key has the wrong size".into()))
+        SigningKey::try_from(seed.expose())
+            .map(Self)
+            .map_err(|_| Invalid("a private key has the wrong size".into()))
     }
 
     pub fn seed(&self) -> Secret {
@@ -147,7 +185,10 @@ impl SecretKey {
 /// Bytes from the cryptographic generator.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    #[expect(clippy::expect_used, reason = "no input causes this, and nothing safe can be done without randomness")]
+    #[expect(
+        clippy::expect_used,
+        reason = "no input causes this, and nothing safe can be done without randomness"
+    )]
     aws_lc_rs::rand::fill(&mut bytes).expect("the kernel gave no random bytes");
     bytes
 }
@@ -159,7 +200,10 @@ mod tests {
     #[test]
     fn keys_survive_saving_and_pasting() {
         let key = SecretKey::generate();
-        let saved = format!("\u{feff}\r\n  {}\r\n", key.to_pem().unwrap().replace('\n', " \r\n\r\n"));
+        let saved = format!(
+            "\u{feff}\r\n  {}\r\n",
+            key.to_pem().unwrap().replace('\n', " \r\n\r\n")
+        );
         assert_eq!(SecretKey::from_pem(&saved).unwrap().public(), key.public());
 
         let public = key.public().to_pem().unwrap();
@@ -182,6 +226,13 @@ mod tests {
     #[test]
     fn the_spki_prefix_is_the_standard_one() {
         let key = SecretKey::generate();
-        assert_eq!(key.public().to_spki(), key.0.verifying_key().to_public_key_der().unwrap().as_bytes());
+        assert_eq!(
+            key.public().to_spki(),
+            key.0
+                .verifying_key()
+                .to_public_key_der()
+                .unwrap()
+                .as_bytes()
+        );
     }
 }

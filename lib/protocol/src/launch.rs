@@ -89,26 +89,51 @@ impl FromStr for Rotation {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let found =
-            [Self::Restart, Self::Signal, Self::None].into_iter().find(|it| it.as_str().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| Invalid(format!("{:?} is not one of restart, signal and none", clipped(text, 80))))
+        let found = [Self::Restart, Self::Signal, Self::None]
+            .into_iter()
+            .find(|it| it.as_str().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| {
+            Invalid(format!(
+                "{:?} is not one of restart, signal and none",
+                clipped(text, 80)
+            ))
+        })
     }
 }
 
 /// Its number, which is the same on x86 and Arm.
 pub fn parse_signal(text: &str) -> Result<i32, Invalid> {
-    let signals = [("HUP", 1), ("INT", 2), ("QUIT", 3), ("USR1", 10), ("USR2", 12), ("TERM", 15), ("WINCH", 28)];
+    let signals = [
+        ("HUP", 1),
+        ("INT", 2),
+        ("QUIT", 3),
+        ("USR1", 10),
+        ("USR2", 12),
+        ("TERM", 15),
+        ("WINCH", 28),
+    ];
     let name = text.to_ascii_uppercase();
-    let found = signals.iter().find(|(known, _)| *known == name.strip_prefix("SIG").unwrap_or(&name));
+    let found = signals
+        .iter()
+        .find(|(known, _)| *known == name.strip_prefix("SIG").unwrap_or(&name));
     found.map(|(_, number)| *number).ok_or_else(|| {
-        Invalid(format!("the signal {:?} is not one of {}", clipped(text, 80), signals.map(|it| it.0).join(", ")))
+        Invalid(format!(
+            "the signal {:?} is not one of {}",
+            clipped(text, 80),
+            signals.map(|it| it.0).join(", ")
+        ))
     })
 }
 
 pub fn parse_start_deadline(text: &str) -> Result<Duration, Invalid> {
-    let deadline = humantime::parse_duration(text).ok().filter(|time| !time.is_zero() && time.as_secs() <= 24 * 3600);
-    deadline
-        .ok_or_else(|| Invalid(format!("the start deadline is {text:?}. Write a time up to 24h, such as 90s or 5m")))
+    let deadline = humantime::parse_duration(text)
+        .ok()
+        .filter(|time| !time.is_zero() && time.as_secs() <= 24 * 3600);
+    deadline.ok_or_else(|| {
+        Invalid(format!(
+            "the start deadline is {text:?}. Write a time up to 24h, such as 90s or 5m"
+        ))
+    })
 }
 
 /// Why a secret cannot stand in a container's command.

@@ -46,8 +46,15 @@ pub use wire::Refusal;
 impl wire::DirectStore {
     /// The allowed store that a pod names, or for an empty name the default.
     pub fn choose(&self, named: &str) -> Result<&str, Invalid> {
-        let plain = |address: &str| text::trim(address).trim_end_matches('/').to_ascii_lowercase();
-        let found = self.addresses.iter().find(|it| named.is_empty() || plain(it) == plain(named));
+        let plain = |address: &str| {
+            text::trim(address)
+                .trim_end_matches('/')
+                .to_ascii_lowercase()
+        };
+        let found = self
+            .addresses
+            .iter()
+            .find(|it| named.is_empty() || plain(it) == plain(named));
         // The named one is not echoed, since a URL can hold a password.
         found.map(String::as_str).ok_or_else(|| {
             Invalid(format!(
@@ -89,5 +96,9 @@ serde_as_text!(Label, PublicKey, RelayAddress);
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -2,7 +2,10 @@
 
 /// The guest kernel's own word, which is no attestation.
 pub fn confidential_vm(cpuinfo: &str, exists: impl Fn(&str) -> bool) -> &'static str {
-    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default();
+    let flags = cpuinfo
+        .lines()
+        .find(|line| line.starts_with("flags"))
+        .unwrap_or_default();
     let has = |flag| flags.split_whitespace().any(|it| it == flag);
     if has("tdx_guest") {
         "TDX"
@@ -17,7 +20,10 @@ pub fn confidential_vm(cpuinfo: &str, exists: impl Fn(&str) -> bool) -> &'static
 
 /// The program that a `#!` line names.
 pub fn interpreter(script: &[u8]) -> Option<&[u8]> {
-    script.strip_prefix(b"#!")?.split(u8::is_ascii_whitespace).find(|word| !word.is_empty())
+    script
+        .strip_prefix(b"#!")?
+        .split(u8::is_ascii_whitespace)
+        .find(|word| !word.is_empty())
 }
 
 #[cfg(test)]
@@ -26,9 +32,19 @@ mod tests {
 
     #[test]
     fn a_host_that_could_run_confidential_guests_is_not_one() {
-        let kind = |flags| confidential_vm(&format!("processor\t: 0\nflags\t\t: fpu {flags}\n"), |_| false);
+        let kind = |flags| {
+            confidential_vm(&format!("processor\t: 0\nflags\t\t: fpu {flags}\n"), |_| {
+                false
+            })
+        };
         assert_eq!(
-            ["sev sev_snp", "hypervisor", "hypervisor sev sev_snp", "tdx_guest"].map(kind),
+            [
+                "sev sev_snp",
+                "hypervisor",
+                "hypervisor sev sev_snp",
+                "tdx_guest"
+            ]
+            .map(kind),
             ["none", "none", "SEV-SNP", "TDX"]
         );
     }

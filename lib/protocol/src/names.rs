@@ -60,7 +60,10 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(namespace: &str, service_account: &str) -> Result<Self, Invalid> {
-        Ok(Self { namespace: namespace.parse()?, service_account: checked(service_account, 253, "-.")? })
+        Ok(Self {
+            namespace: namespace.parse()?,
+            service_account: checked(service_account, 253, "-.")?,
+        })
     }
 
     pub fn namespace(&self) -> &str {
@@ -82,7 +85,10 @@ impl FromStr for Workload {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let (namespace, service_account) = text.split_once('/').ok_or_else(|| {
-            Invalid(format!("{:?} is not NAMESPACE/SERVICE_ACCOUNT, such as shop/default", clipped(text, 80)))
+            Invalid(format!(
+                "{:?} is not NAMESPACE/SERVICE_ACCOUNT, such as shop/default",
+                clipped(text, 80)
+            ))
         })?;
         Self::new(namespace, service_account)
     }
@@ -101,7 +107,14 @@ pub struct AuthPath(String);
 impl AuthPath {
     /// What printed commands call its cluster: the last segment.
     pub fn cluster(&self) -> String {
-        format!("{:.63}", self.0.rsplit('/').next().unwrap_or_default().replace(['.', '_'], "-"))
+        format!(
+            "{:.63}",
+            self.0
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .replace(['.', '_'], "-")
+        )
     }
 }
 
@@ -111,7 +124,9 @@ impl FromStr for AuthPath {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let path = crate::text::trim(text).trim_matches('/');
         let path = path.strip_prefix("auth/").unwrap_or(path);
-        path.split('/').try_for_each(|segment| checked(segment, 128, "-._").map(drop)).map(|()| Self(path.into()))
+        path.split('/')
+            .try_for_each(|segment| checked(segment, 128, "-._").map(drop))
+            .map(|()| Self(path.into()))
     }
 }
 
@@ -146,7 +161,16 @@ mod tests {
     #[test]
     fn a_cluster_name_cannot_reach_another_clusters_roles() {
         assert!("prod-us".parse::<Label>().is_ok());
-        for name in ["prod.us", "Prod", "", "-a", "a-", "a/b", "a b", &"a".repeat(64)] {
+        for name in [
+            "prod.us",
+            "Prod",
+            "",
+            "-a",
+            "a-",
+            "a/b",
+            "a b",
+            &"a".repeat(64),
+        ] {
             assert!(name.parse::<Label>().is_err(), "{name}");
         }
     }

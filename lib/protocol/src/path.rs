@@ -31,7 +31,10 @@ impl FromStr for SecretPath {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         check_spelling(text)?;
         if text.contains('*') || text.split('/').any(|segment| segment == "+") {
-            return Err(invalid(text, "it has a wildcard. Name each secret by its whole path"));
+            return Err(invalid(
+                text,
+                "it has a wildcard. Name each secret by its whole path",
+            ));
         }
         Ok(Self(text.to_owned()))
     }
@@ -60,10 +63,16 @@ impl FromStr for PathPattern {
         check_spelling(text)?;
         check_not_reserved(text)?;
         if text.starts_with("+/") {
-            return Err(invalid(text, "it starts with a wildcard. Start with the mount, such as secret/"));
+            return Err(invalid(
+                text,
+                "it starts with a wildcard. Start with the mount, such as secret/",
+            ));
         }
         if text.strip_suffix('*').unwrap_or(text).contains('*') {
-            return Err(invalid(text, "'*' only works at the end. Use '+' for one segment"));
+            return Err(invalid(
+                text,
+                "'*' only works at the end. Use '+' for one segment",
+            ));
         }
         Ok(Self(text.to_owned()))
     }
@@ -72,10 +81,15 @@ impl FromStr for PathPattern {
 /// Whether a path in a store policy covers `path`: `+` stands for one segment, and a final `*` for the rest.
 pub fn covers(pattern: &str, path: &str) -> bool {
     let stem = pattern.strip_suffix('*');
-    let (mut wanted, mut given) = (stem.unwrap_or(pattern).split('/').peekable(), path.split('/'));
+    let (mut wanted, mut given) = (
+        stem.unwrap_or(pattern).split('/').peekable(),
+        path.split('/'),
+    );
     while let Some(segment) = wanted.next() {
         let is_prefix = stem.is_some() && wanted.peek().is_none();
-        if !given.next().is_some_and(|it| segment == "+" || it == segment || is_prefix && it.starts_with(segment)) {
+        if !given.next().is_some_and(|it| {
+            segment == "+" || it == segment || is_prefix && it.starts_with(segment)
+        }) {
             return false;
         }
     }
@@ -90,33 +104,50 @@ impl fmt::Display for PathPattern {
 
 fn check_spelling(path: &str) -> Result<(), Invalid> {
     // ',' and '#' separate in annotations, braces make a policy template, and the rest have a meaning in URLs.
-    let special = path.chars().find(|c| c.is_control() || ",#{}%?\\".contains(*c));
+    let special = path
+        .chars()
+        .find(|c| c.is_control() || ",#{}%?\\".contains(*c));
     let fault = if path.len() > MAX_PATH_BYTES {
         format!("it is longer than {MAX_PATH_BYTES} bytes")
     } else if let Some(c) = special {
         format!("it contains {c:?}")
     } else if path.split('/').any(str::is_empty) {
         "it is empty, or has a leading, trailing or doubled '/'".into()
-    } else if path.split('/').any(|segment| matches!(segment, "." | "..") || segment != segment.trim()) {
+    } else if path
+        .split('/')
+        .any(|segment| matches!(segment, "." | "..") || segment != segment.trim())
+    {
         "a segment is '.' or '..', or has a space at its edge".into()
     } else if !path.contains('/') {
         "it needs a mount and a name".into()
     } else {
         return Ok(());
     };
-    Err(invalid(path, &format!("{fault}. Write it like secret/data/myapp/config")))
+    Err(invalid(
+        path,
+        &format!("{fault}. Write it like secret/data/myapp/config"),
+    ))
 }
 
 fn check_not_reserved(path: &str) -> Result<(), Invalid> {
     let first = path.split('/').next().unwrap_or_default();
-    match RESERVED_MOUNTS.iter().find(|mount| mount.eq_ignore_ascii_case(first)) {
-        Some(mount) => Err(invalid(path, &format!("{mount}/ is never delivered. Use a path in a KV mount"))),
+    match RESERVED_MOUNTS
+        .iter()
+        .find(|mount| mount.eq_ignore_ascii_case(first))
+    {
+        Some(mount) => Err(invalid(
+            path,
+            &format!("{mount}/ is never delivered. Use a path in a KV mount"),
+        )),
         None => Ok(()),
     }
 }
 
 fn invalid(path: &str, why: &str) -> Invalid {
-    Invalid(format!("{:?} is not a usable secret path: {why}", clipped(path, 120)))
+    Invalid(format!(
+        "{:?} is not a usable secret path: {why}",
+        clipped(path, 120)
+    ))
 }
 
 #[cfg(test)]
@@ -127,8 +158,18 @@ mod tests {
 
     #[test]
     fn real_paths_are_accepted() {
-        for path in ["secret/data/myapp/config", "kv/Team A/größe", "kv/a+b/x=y", "kv/.hidden", "authors/db"] {
-            assert_eq!(path.parse::<SecretPath>().and_then(|path| path.check_not_reserved()), Ok(()));
+        for path in [
+            "secret/data/myapp/config",
+            "kv/Team A/größe",
+            "kv/a+b/x=y",
+            "kv/.hidden",
+            "authors/db",
+        ] {
+            assert_eq!(
+                path.parse::<SecretPath>()
+                    .and_then(|path| path.check_not_reserved()),
+                Ok(())
+            );
         }
     }
 
@@ -144,17 +185,39 @@ mod tests {
 
     #[test]
     fn second_spellings_are_refused() {
-        for path in ["/kv/a", "kv/a/", "kv//a", "kv/./a", "kv/../sys/x", "kv/%2e%2e/x", "kv/a?list=1", "kv/a\n", "kv"] {
+        for path in [
+            "/kv/a",
+            "kv/a/",
+            "kv//a",
+            "kv/./a",
+            "kv/../sys/x",
+            "kv/%2e%2e/x",
+            "kv/a?list=1",
+            "kv/a\n",
+            "kv",
+        ] {
             assert!(path.parse::<SecretPath>().is_err(), "{path}");
         }
     }
 
     #[test]
     fn a_grant_cannot_cover_the_stores_machinery_or_be_a_template() {
-        for pattern in ["secret/data/shop/*", "secret/data/+/db", "secret/data/shop-*"] {
+        for pattern in [
+            "secret/data/shop/*",
+            "secret/data/+/db",
+            "secret/data/shop-*",
+        ] {
             assert!(pattern.parse::<PathPattern>().is_ok(), "{pattern}");
         }
-        for pattern in ["*", "s*", "+/token/*", "SYS/*", "cloudtaser-registry/*", "kv/*/a", "kv/{{identity.x}}"] {
+        for pattern in [
+            "*",
+            "s*",
+            "+/token/*",
+            "SYS/*",
+            "cloudtaser-registry/*",
+            "kv/*/a",
+            "kv/{{identity.x}}",
+        ] {
             assert!(pattern.parse::<PathPattern>().is_err(), "{pattern}");
         }
     }

@@ -114,13 +114,18 @@ impl Refusal {
         let retry_after_milliseconds = wait.as_millis().try_into().unwrap_or(u32::MAX);
         Self {
             retry_after_milliseconds,
-            ..Reason::Busy.refuse(message, "If this lasts, see the limits in docs/production.md.")
+            ..Reason::Busy.refuse(
+                message,
+                "If this lasts, see the limits in docs/production.md.",
+            )
         }
     }
 
     /// `why` ends the sentence "the pod token …".
     pub fn bad_pod_token(why: &str) -> Self {
-        let next_step = format!("Mount a projected service account token with the audience {POD_TOKEN_AUDIENCE}.");
+        let next_step = format!(
+            "Mount a projected service account token with the audience {POD_TOKEN_AUDIENCE}."
+        );
         Reason::PodTokenInvalid.refuse(format!("the pod token {why}"), next_step)
     }
 
@@ -136,9 +141,15 @@ impl Refusal {
     /// Whether this is the final word on a binding, so that only a new introduction helps.
     pub fn ends_introduction(&self) -> bool {
         use Reason::*;
-        [IntroductionExpired, IntroductionUsed, IntroductionUnknown, BindingInvalid, ClusterRevoked]
-            .into_iter()
-            .any(|it| self.is(it))
+        [
+            IntroductionExpired,
+            IntroductionUsed,
+            IntroductionUnknown,
+            BindingInvalid,
+            ClusterRevoked,
+        ]
+        .into_iter()
+        .any(|it| self.is(it))
     }
 
     /// The cause and the next step on one line, for logs and conditions.

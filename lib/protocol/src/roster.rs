@@ -40,15 +40,34 @@ impl Roster {
     /// An empty roster is refused: a broker that took one could never be reached again.
     pub fn from_wire(roster: Option<&wire::Roster>) -> Result<Self, Invalid> {
         let roster = roster
-            .filter(|it| (1..=MAX_RELAYS).contains(&it.relays.len()) && (1..=MAX_PORTS).contains(&it.port_keys.len()))
-            .ok_or_else(|| Invalid(format!("a roster needs 1 to {MAX_RELAYS} relays and 1 to {MAX_PORTS} Ports")))?;
+            .filter(|it| {
+                (1..=MAX_RELAYS).contains(&it.relays.len())
+                    && (1..=MAX_PORTS).contains(&it.port_keys.len())
+            })
+            .ok_or_else(|| {
+                Invalid(format!(
+                    "a roster needs 1 to {MAX_RELAYS} relays and 1 to {MAX_PORTS} Ports"
+                ))
+            })?;
         let relay = |relay: &wire::Relay| {
             let key = PublicKey::from_bytes(&relay.key)?;
-            Ok(Relay { address: relay.address.parse()?, key, tenant: relay.tenant.parse()? })
+            Ok(Relay {
+                address: relay.address.parse()?,
+                key,
+                tenant: relay.tenant.parse()?,
+            })
         };
         Ok(Self {
-            relays: roster.relays.iter().map(relay).collect::<Result<_, Invalid>>()?,
-            ports: roster.port_keys.iter().map(|key| PublicKey::from_bytes(key)).collect::<Result<_, _>>()?,
+            relays: roster
+                .relays
+                .iter()
+                .map(relay)
+                .collect::<Result<_, Invalid>>()?,
+            ports: roster
+                .port_keys
+                .iter()
+                .map(|key| PublicKey::from_bytes(key))
+                .collect::<Result<_, _>>()?,
         })
     }
 }
@@ -70,7 +89,11 @@ impl FromStr for RelayAddress {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let text = trim(text);
-        if let Ok(ip) = text.trim_start_matches('[').trim_end_matches(']').parse::<Ipv6Addr>() {
+        if let Ok(ip) = text
+            .trim_start_matches('[')
+            .trim_end_matches(']')
+            .parse::<Ipv6Addr>()
+        {
             return Ok(Self(SocketAddr::from((ip, Self::DEFAULT_PORT)).to_string()));
         }
         if let Ok(address) = text.parse::<SocketAddr>()
@@ -84,7 +107,9 @@ impl FromStr for RelayAddress {
         };
         let is_host = host.len() <= 253
             && host.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+            && host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
         match port {
             Some(port) if is_host => Ok(Self(format!("{}:{port}", host.to_ascii_lowercase()))),
             _ => Err(Invalid(format!(
@@ -117,7 +142,15 @@ mod tests {
         ] {
             assert_eq!(typed.parse::<RelayAddress>().unwrap().as_str(), stored);
         }
-        for typed in ["", "https://relay.example.eu", "relay:0", "relay:65536", "a b", "$(id):443", "-x"] {
+        for typed in [
+            "",
+            "https://relay.example.eu",
+            "relay:0",
+            "relay:65536",
+            "a b",
+            "$(id):443",
+            "-x",
+        ] {
             assert!(typed.parse::<RelayAddress>().is_err(), "{typed}");
         }
     }

@@ -104,7 +104,10 @@ mod tests {
 
     #[test]
     fn a_message_that_holds_one_prints_without_it() {
-        let variable = Variable { value: Some(String::from("hunter2").into()), ..Variable::default() };
+        let variable = Variable {
+            value: Some(String::from("hunter2").into()),
+            ..Variable::default()
+        };
         assert!(format!("{variable:?}").contains("value: Some(Secret(..)),"));
     }
 

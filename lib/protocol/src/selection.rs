@@ -25,15 +25,27 @@ pub struct Mapping {
 impl Selection {
     /// Reads the `secret-paths`, `env-map` and `files` settings. Commas or line breaks separate their entries.
     pub fn parse(paths: &str, env_map: &str, files: &str) -> Result<Self, Invalid> {
-        Self::new(SecretPath::parse_list(paths)?, Mapping::parse_list(env_map)?, FileMapping::parse_list(files)?)
+        Self::new(
+            SecretPath::parse_list(paths)?,
+            Mapping::parse_list(env_map)?,
+            FileMapping::parse_list(files)?,
+        )
     }
 
     pub fn from_wire(request: &wire::FetchRequest) -> Result<Self, Invalid> {
         let mapping = |entry: &wire::Mapping| Mapping::new(&entry.path, &entry.field, &entry.name);
         let file = |entry: &wire::Mapping| FileMapping::new(&entry.path, &entry.field, &entry.name);
         Self::new(
-            request.paths.iter().map(|path| path.parse()).collect::<Result<_, _>>()?,
-            request.env_map.iter().map(mapping).collect::<Result<_, _>>()?,
+            request
+                .paths
+                .iter()
+                .map(|path| path.parse())
+                .collect::<Result<_, _>>()?,
+            request
+                .env_map
+                .iter()
+                .map(mapping)
+                .collect::<Result<_, _>>()?,
             request.files.iter().map(file).collect::<Result<_, _>>()?,
         )
     }
@@ -47,36 +59,61 @@ impl Selection {
         }
     }
 
-    pub fn new(mut paths: Vec<SecretPath>, env_map: Vec<Mapping>, files: Vec<FileMapping>) -> Result<Self, Invalid> {
+    pub fn new(
+        mut paths: Vec<SecretPath>,
+        env_map: Vec<Mapping>,
+        files: Vec<FileMapping>,
+    ) -> Result<Self, Invalid> {
         let mut listed = BTreeSet::new();
         paths.retain(|path| listed.insert(path.clone()));
         if paths.is_empty() && (files.is_empty() || !env_map.is_empty()) {
-            return Err(Invalid("no secret path is given. Name one, such as secret/data/myapp/config".into()));
+            return Err(Invalid(
+                "no secret path is given. Name one, such as secret/data/myapp/config".into(),
+            ));
         }
         check_files(&files)?;
-        let count = BTreeSet::from_iter(paths.iter().chain(files.iter().map(|file| &file.path))).len();
+        let count =
+            BTreeSet::from_iter(paths.iter().chain(files.iter().map(|file| &file.path))).len();
         if count > MAX_PATHS {
-            return Err(Invalid(format!("{count} secret paths are over the limit of {MAX_PATHS}. Merge some secrets")));
+            return Err(Invalid(format!(
+                "{count} secret paths are over the limit of {MAX_PATHS}. Merge some secrets"
+            )));
         }
         if env_map.len() > MAX_VARIABLES {
-            return Err(Invalid(format!("the env-map is over the limit of {MAX_VARIABLES} entries. Remove some")));
+            return Err(Invalid(format!(
+                "the env-map is over the limit of {MAX_VARIABLES} entries. Remove some"
+            )));
         }
         let mut names = BTreeSet::new();
         for mapping in &env_map {
             if !names.insert(&mapping.name) {
-                return Err(Invalid(format!("the env-map sets {} twice. Keep one entry", mapping.name)));
+                return Err(Invalid(format!(
+                    "the env-map sets {} twice. Keep one entry",
+                    mapping.name
+                )));
             }
             // Adding the path instead would let a pod-wide map widen one container's list of paths.
             if let Some(path) = mapping.path.as_ref().filter(|path| !listed.contains(path)) {
-                return Err(Invalid(format!("the env-map names {path}, which is not among the secret paths. Add it")));
+                return Err(Invalid(format!(
+                    "the env-map names {path}, which is not among the secret paths. Add it"
+                )));
             }
         }
-        Ok(Self { paths, env_map, files })
+        Ok(Self {
+            paths,
+            env_map,
+            files,
+        })
     }
 
     /// Those of the variables, and then those that only files name.
     pub fn all_paths(&self) -> Vec<SecretPath> {
-        let (mut seen, all) = (BTreeSet::new(), self.paths.iter().chain(self.files.iter().map(|file| &file.path)));
+        let (mut seen, all) = (
+            BTreeSet::new(),
+            self.paths
+                .iter()
+                .chain(self.files.iter().map(|file| &file.path)),
+        );
         all.filter(|path| seen.insert(*path)).cloned().collect()
     }
 
@@ -97,12 +134,23 @@ impl Selection {
 
 fn check_files(files: &[FileMapping]) -> Result<(), Invalid> {
     if files.len() > MAX_FILES {
-        return Err(Invalid(format!("{} files are over the limit of {MAX_FILES}. Remove some", files.len())));
+        return Err(Invalid(format!(
+            "{} files are over the limit of {MAX_FILES}. Remove some",
+            files.len()
+        )));
     }
     for (place, FileMapping { file, .. }) in files.iter().enumerate() {
-        let is_inside = |other: &FileMapping| other.file.strip_prefix(file).is_some_and(|rest| rest.starts_with('/'));
-        if files.iter().take(place).any(|other| other.file == *file) || files.iter().any(is_inside) {
-            return Err(Invalid(format!("the file {file} is named twice, or also as a folder. Keep one entry")));
+        let is_inside = |other: &FileMapping| {
+            other
+                .file
+                .strip_prefix(file)
+                .is_some_and(|rest| rest.starts_with('/'))
+        };
+        if files.iter().take(place).any(|other| other.file == *file) || files.iter().any(is_inside)
+        {
+            return Err(Invalid(format!(
+                "the file {file} is named twice, or also as a folder. Keep one entry"
+            )));
         }
     }
     Ok(())
@@ -116,17 +164,24 @@ impl SecretPath {
 
 impl Mapping {
     pub fn parse_list(env_map: &str) -> Result<Vec<Self>, Invalid> {
-        let mappings = entries(env_map).map(Self::parse).collect::<Result<Vec<_>, _>>()?;
+        let mappings = entries(env_map)
+            .map(Self::parse)
+            .collect::<Result<Vec<_>, _>>()?;
         if mappings.is_empty() && !trim(env_map).is_empty() {
             // Read as "no map", this would release every field.
-            return Err(Invalid("the env-map has no entry. Write field=NAME, or leave the map out".into()));
+            return Err(Invalid(
+                "the env-map has no entry. Write field=NAME, or leave the map out".into(),
+            ));
         }
         Ok(mappings)
     }
 
     fn parse(entry: &str) -> Result<Self, Invalid> {
         let (source, name) = entry.rsplit_once('=').ok_or_else(|| {
-            Invalid(format!("the env-map entry {:?} has no '='. Write field=NAME", clipped(entry, 120)))
+            Invalid(format!(
+                "the env-map entry {:?} has no '='. Write field=NAME",
+                clipped(entry, 120)
+            ))
         })?;
         let (path, field) = source.split_once('#').unwrap_or(("", source));
         Self::new(trim(path), trim(field), trim(name))
@@ -136,7 +191,9 @@ impl Mapping {
         let shown = |text| clipped(text, 120);
         if field.is_empty() || field.len() > MAX_NAME_BYTES {
             let name = shown(name);
-            return Err(Invalid(format!("the env-map's field for {name:?} is empty or too long. Write field=NAME")));
+            return Err(Invalid(format!(
+                "the env-map's field for {name:?} is empty or too long. Write field=NAME"
+            )));
         }
         // "a=A b=B" is a missing comma, not a field named "a=A b".
         if !Self::is_variable_name(name)
@@ -149,17 +206,30 @@ impl Mapping {
             )));
         }
         let path = (!path.is_empty()).then(|| path.parse()).transpose()?;
-        Ok(Self { path, field: field.to_owned(), name: name.to_owned() })
+        Ok(Self {
+            path,
+            field: field.to_owned(),
+            name: name.to_owned(),
+        })
     }
 
     /// Whether an environment can hold a variable of this name.
     pub fn is_variable_name(name: &str) -> bool {
-        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(|c: char| c == '=' || c.is_control())
+        (1..=MAX_NAME_BYTES).contains(&name.len())
+            && !name.contains(|c: char| c == '=' || c.is_control())
     }
 
     fn to_wire(&self) -> wire::Mapping {
-        let path = self.path.as_ref().map(ToString::to_string).unwrap_or_default();
-        wire::Mapping { path, field: self.field.clone(), name: self.name.clone() }
+        let path = self
+            .path
+            .as_ref()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        wire::Mapping {
+            path,
+            field: self.field.clone(),
+            name: self.name.clone(),
+        }
     }
 }
 
@@ -176,7 +246,9 @@ impl fmt::Display for Mapping {
 }
 
 pub(crate) fn entries(list: &str) -> impl Iterator<Item = &str> {
-    list.split([',', '\n', '\r']).map(trim).filter(|entry| !entry.is_empty())
+    list.split([',', '\n', '\r'])
+        .map(trim)
+        .filter(|entry| !entry.is_empty())
 }
 
 #[cfg(test)]
@@ -188,14 +260,21 @@ mod tests {
     #[test]
     fn a_list_written_over_several_lines_reads_like_a_clean_one() {
         let clean = Selection::parse("kv/a,kv/b", "pw=PW,kv/b#key=KEY", "").unwrap();
-        let typed = Selection::parse("\u{feff} kv/a,\r\n kv/b\r\nkv/a,", "pw = PW\n\n kv/b # key=KEY,\n", "").unwrap();
+        let typed = Selection::parse(
+            "\u{feff} kv/a,\r\n kv/b\r\nkv/a,",
+            "pw = PW\n\n kv/b # key=KEY,\n",
+            "",
+        )
+        .unwrap();
         assert_eq!(typed, clean);
         assert_eq!(clean.env_map()[1].path, Some("kv/b".parse().unwrap()));
     }
 
     #[test]
     fn mistakes_are_named() {
-        let many = (0..=MAX_PATHS).map(|n| format!("kv/{n},")).collect::<String>();
+        let many = (0..=MAX_PATHS)
+            .map(|n| format!("kv/{n},"))
+            .collect::<String>();
         for (paths, env_map, expected) in [
             ("", "", "no secret path"),
             (&many, "", "over the limit of 128"),
@@ -207,7 +286,9 @@ mod tests {
             ("kv/a", "kv/b#a=X", "not among the secret paths"),
             ("kv/a", " , ", "has no entry"),
         ] {
-            let error = Selection::parse(paths, env_map, "").unwrap_err().to_string();
+            let error = Selection::parse(paths, env_map, "")
+                .unwrap_err()
+                .to_string();
             assert!(error.contains(expected), "{env_map}: {error}");
         }
     }

@@ -23,7 +23,10 @@ impl Purpose {
 impl Signed {
     pub(crate) fn new(purpose: Purpose, message: &impl Message, key: &SecretKey) -> Self {
         let payload = message.encode_to_vec();
-        Self { signature: key.sign(&purpose.before(&payload)), payload }
+        Self {
+            signature: key.sign(&purpose.before(&payload)),
+            payload,
+        }
     }
 
     pub(crate) fn is_from(&self, purpose: Purpose, key: &PublicKey) -> bool {

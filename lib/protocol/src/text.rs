@@ -24,7 +24,11 @@ pub fn without_spaces(text: &str) -> Zeroizing<String> {
 /// For PEM: every line trimmed, and none empty.
 pub fn tidy_lines(text: &str) -> Zeroizing<String> {
     let mut tidy = Zeroizing::new(String::with_capacity(text.len() + 1));
-    for line in text.split(['\n', '\r']).map(trim).filter(|line| !line.is_empty()) {
+    for line in text
+        .split(['\n', '\r'])
+        .map(trim)
+        .filter(|line| !line.is_empty())
+    {
         tidy.extend([line, "\n"]);
     }
     tidy
@@ -34,14 +38,20 @@ pub fn tidy_lines(text: &str) -> Zeroizing<String> {
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
+        if c.is_control() {
+            shown.extend(c.escape_default())
+        } else {
+            shown.push(c)
+        }
     }
     shown
 }
 
 /// Quotes text for a command that the user will paste into a shell.
 pub fn shell_word(text: &str) -> String {
-    shlex::try_quote(&printable(text)).map(Cow::into_owned).unwrap_or_default()
+    shlex::try_quote(&printable(text))
+        .map(Cow::into_owned)
+        .unwrap_or_default()
 }
 
 /// The start of a text that may be of any length.

@@ -24,20 +24,40 @@ impl Holder<'_> {
     /// Nothing, if the key is not one of 32 bytes.
     pub fn seal(self, ticket: &Ticket, key: &Secret) -> Option<Secret> {
         let mut body = Zeroizing::new(ticket.encode_to_vec());
-        let nonce = cipher(key)?.seal_in_place_append_tag(self.binding(), &mut *body).ok()?;
-        Some([&[FORMAT], nonce.as_ref().as_slice(), &body].concat().into())
+        let nonce = cipher(key)?
+            .seal_in_place_append_tag(self.binding(), &mut *body)
+            .ok()?;
+        Some(
+            [&[FORMAT], nonce.as_ref().as_slice(), &body]
+                .concat()
+                .into(),
+        )
     }
 
     pub fn open(self, sealed: &Secret, key: &Secret) -> Option<Ticket> {
-        let (nonce, body) = sealed.expose().strip_prefix(&[FORMAT])?.split_first_chunk::<NONCE_LEN>()?;
+        let (nonce, body) = sealed
+            .expose()
+            .strip_prefix(&[FORMAT])?
+            .split_first_chunk::<NONCE_LEN>()?;
         let mut body = Zeroizing::new(body.to_vec());
-        Ticket::decode(&*cipher(key)?.open_in_place(Nonce::from(nonce), self.binding(), &mut body).ok()?).ok()
+        Ticket::decode(
+            &*cipher(key)?
+                .open_in_place(Nonce::from(nonce), self.binding(), &mut body)
+                .ok()?,
+        )
+        .ok()
     }
 
     fn binding(self) -> Aad<String> {
         Aad::from(
-            ["cloudtaser ticket v1", self.cluster, &self.revocations.to_string(), self.pod_uid, self.container]
-                .join("\0"),
+            [
+                "cloudtaser ticket v1",
+                self.cluster,
+                &self.revocations.to_string(),
+                self.pod_uid,
+                self.container,
+            ]
+            .join("\0"),
         )
     }
 }
@@ -52,10 +72,18 @@ mod tests {
 
     use super::*;
 
-    const HOLDER: Holder<'_> = Holder { cluster: "prod", revocations: 0, pod_uid: "1234", container: "app" };
+    const HOLDER: Holder<'_> = Holder {
+        cluster: "prod",
+        revocations: 0,
+        pod_uid: "1234",
+        container: "app",
+    };
 
     fn sealed() -> (Ticket, Secret, Secret) {
-        let ticket = Ticket { store_token: Some(String::from("s.token").into()), ..Ticket::default() };
+        let ticket = Ticket {
+            store_token: Some(String::from("s.token").into()),
+            ..Ticket::default()
+        };
         let key = Secret::from(vec![7; 32]);
         (ticket.clone(), HOLDER.seal(&ticket, &key).unwrap(), key)
     }
@@ -66,10 +94,22 @@ mod tests {
         assert_eq!(HOLDER.open(&sealed, &key), Some(ticket));
         assert_eq!(HOLDER.open(&sealed, &vec![8; 32].into()), None);
         for other in [
-            Holder { cluster: "test", ..HOLDER },
-            Holder { revocations: 1, ..HOLDER },
-            Holder { pod_uid: "1", ..HOLDER },
-            Holder { container: "log", ..HOLDER },
+            Holder {
+                cluster: "test",
+                ..HOLDER
+            },
+            Holder {
+                revocations: 1,
+                ..HOLDER
+            },
+            Holder {
+                pod_uid: "1",
+                ..HOLDER
+            },
+            Holder {
+                container: "log",
+                ..HOLDER
+            },
         ] {
             assert_eq!(other.open(&sealed, &key), None);
         }

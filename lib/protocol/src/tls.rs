@@ -12,7 +12,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{AlwaysResolvesServerRawPublicKeys, NoServerSessionStorage};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
 };
 
 use crate::{PublicKey, SecretKey};
@@ -49,12 +50,18 @@ pub fn any_server_name() -> ServerName<'static> {
     IpAddr::from(Ipv4Addr::UNSPECIFIED).into()
 }
 
-pub fn client_config(key: &SecretKey, server: PublicKey, alpn: Alpn) -> Result<Arc<ClientConfig>, Error> {
+pub fn client_config(
+    key: &SecretKey,
+    server: PublicKey,
+    alpn: Alpn,
+) -> Result<Arc<ClientConfig>, Error> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(PinnedServer(server)))
-        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(key)?)));
+        .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(certified(
+            key,
+        )?)));
     config.alpn_protocols = vec![alpn.id().to_vec()];
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
@@ -64,7 +71,9 @@ pub fn server_config(key: &SecretKey, alpns: &[Alpn]) -> Result<Arc<ServerConfig
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(Arc::new(AnyClientKey))
-        .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(certified(key)?)));
+        .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(certified(
+            key,
+        )?)));
     config.alpn_protocols = alpns.iter().map(|alpn| alpn.id().to_vec()).collect();
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
@@ -76,11 +85,15 @@ pub fn peer_key(presented: Option<&[CertificateDer<'_>]>) -> Option<PublicKey> {
     PublicKey::from_spki(presented?.first()?)
 }
 
-const WRONG_KEY: Error = Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure);
+const WRONG_KEY: Error =
+    Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure);
 
 /// Whether a handshake failed because the server does not hold the pinned key.
 pub fn is_wrong_key(error: &std::io::Error) -> bool {
-    error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) == Some(&WRONG_KEY)
+    error
+        .get_ref()
+        .and_then(|inner| inner.downcast_ref::<Error>())
+        == Some(&WRONG_KEY)
 }
 
 fn provider() -> Arc<CryptoProvider> {
@@ -94,9 +107,14 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 fn certified(key: &SecretKey) -> Result<Arc<CertifiedKey>, Error> {
-    let der = key.to_der().map_err(|error| Error::General(error.to_string()))?;
+    let der = key
+        .to_der()
+        .map_err(|error| Error::General(error.to_string()))?;
     let signer = aws_lc_rs::sign::any_eddsa_type(&PrivatePkcs8KeyDer::from(der.expose()))?;
-    Ok(Arc::new(CertifiedKey::new(vec![key.public().to_spki().into()], signer)))
+    Ok(Arc::new(CertifiedKey::new(
+        vec![key.public().to_spki().into()],
+        signer,
+    )))
 }
 
 /// What the two verifiers have in common: the peer must sign the handshake with its raw Ed25519 key.
@@ -118,7 +136,12 @@ macro_rules! verify_raw_ed25519_signatures {
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
             let algorithms = aws_lc_rs::default_provider().signature_verification_algorithms;
-            rustls::crypto::verify_tls13_signature_with_raw_key(message, &key.as_ref().into(), signature, &algorithms)
+            rustls::crypto::verify_tls13_signature_with_raw_key(
+                message,
+                &key.as_ref().into(),
+                signature,
+                &algorithms,
+            )
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -143,7 +166,9 @@ impl ServerCertVerifier for PinnedServer {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        (PublicKey::from_spki(key) == Some(self.0)).then(ServerCertVerified::assertion).ok_or(WRONG_KEY)
+        (PublicKey::from_spki(key) == Some(self.0))
+            .then(ServerCertVerified::assertion)
+            .ok_or(WRONG_KEY)
     }
 
     verify_raw_ed25519_signatures!();
@@ -163,7 +188,9 @@ impl ClientCertVerifier for AnyClientKey {
         _: &[CertificateDer<'_>],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        PublicKey::from_spki(key).map(|_| ClientCertVerified::assertion()).ok_or(CertificateError::BadEncoding.into())
+        PublicKey::from_spki(key)
+            .map(|_| ClientCertVerified::assertion())
+            .ok_or(CertificateError::BadEncoding.into())
     }
 
     verify_raw_ed25519_signatures!();
@@ -175,7 +202,10 @@ mod tests {
 
     use super::*;
 
-    fn handshake(client: Arc<ClientConfig>, server: Arc<ServerConfig>) -> Result<Connection, Error> {
+    fn handshake(
+        client: Arc<ClientConfig>,
+        server: Arc<ServerConfig>,
+    ) -> Result<Connection, Error> {
         let mut from = Connection::from(ClientConnection::new(client, any_server_name())?);
         let mut to = Connection::from(ServerConnection::new(server)?);
         // Client, server, client: the server ends up in `from`.
@@ -196,24 +226,51 @@ mod tests {
     fn both_keys_are_proved_under_the_hybrid_group() {
         let (client, server) = (SecretKey::generate(), SecretKey::generate());
         let connect = |pin, alpn| {
-            handshake(client_config(&client, pin, alpn)?, server_config(&server, &[Alpn::Delivery]).unwrap())
+            handshake(
+                client_config(&client, pin, alpn)?,
+                server_config(&server, &[Alpn::Delivery]).unwrap(),
+            )
         };
         let accepted = connect(server.public(), Alpn::Delivery).unwrap();
         assert!(!accepted.is_handshaking());
-        assert_eq!(peer_key(accepted.peer_certificates()), Some(client.public()));
-        assert_eq!(accepted.negotiated_key_exchange_group().unwrap().name(), NamedGroup::X25519MLKEM768);
+        assert_eq!(
+            peer_key(accepted.peer_certificates()),
+            Some(client.public())
+        );
+        assert_eq!(
+            accepted.negotiated_key_exchange_group().unwrap().name(),
+            NamedGroup::X25519MLKEM768
+        );
 
-        assert_eq!(connect(client.public(), Alpn::Delivery).unwrap_err(), WRONG_KEY);
-        assert_eq!(connect(server.public(), Alpn::Broker).unwrap_err(), Error::NoApplicationProtocol);
+        assert_eq!(
+            connect(client.public(), Alpn::Delivery).unwrap_err(),
+            WRONG_KEY
+        );
+        assert_eq!(
+            connect(server.public(), Alpn::Broker).unwrap_err(),
+            Error::NoApplicationProtocol
+        );
     }
 
     #[test]
     fn showing_a_key_without_holding_it_fails() {
-        let (victim, thief, server) = (SecretKey::generate(), SecretKey::generate(), SecretKey::generate());
-        let stolen = CertifiedKey::new(vec![victim.public().to_spki().into()], certified(&thief).unwrap().key.clone());
+        let (victim, thief, server) = (
+            SecretKey::generate(),
+            SecretKey::generate(),
+            SecretKey::generate(),
+        );
+        let stolen = CertifiedKey::new(
+            vec![victim.public().to_spki().into()],
+            certified(&thief).unwrap().key.clone(),
+        );
         let mut config = (*client_config(&thief, server.public(), Alpn::Relay).unwrap()).clone();
-        config.client_auth_cert_resolver = Arc::new(AlwaysResolvesClientRawPublicKeys::new(Arc::new(stolen)));
-        let refused = handshake(Arc::new(config), server_config(&server, &[Alpn::Relay]).unwrap()).unwrap_err();
+        config.client_auth_cert_resolver =
+            Arc::new(AlwaysResolvesClientRawPublicKeys::new(Arc::new(stolen)));
+        let refused = handshake(
+            Arc::new(config),
+            server_config(&server, &[Alpn::Relay]).unwrap(),
+        )
+        .unwrap_err();
         assert_eq!(refused, CertificateError::BadSignature.into());
     }
 }

@@ -20,7 +20,8 @@ pub struct Unverified<'a> {
 impl<'a> Unverified<'a> {
     pub fn read(signed: Option<&'a Signed>) -> Result<Self, Refusal> {
         let signed = signed.ok_or_else(|| invalid("the request has no voucher"))?;
-        let voucher = Voucher::decode(signed.payload.as_slice()).map_err(|_| invalid("the voucher is unreadable"))?;
+        let voucher = Voucher::decode(signed.payload.as_slice())
+            .map_err(|_| invalid("the voucher is unreadable"))?;
         Ok(Self { signed, voucher })
     }
 
@@ -31,7 +32,9 @@ impl<'a> Unverified<'a> {
 
     pub fn verify(self, cluster_key: &PublicKey) -> Result<Voucher, Refusal> {
         if !self.signed.is_from(Purpose::Voucher, cluster_key) {
-            return Err(invalid("the voucher is not signed by the cluster that it names"));
+            return Err(invalid(
+                "the voucher is not signed by the cluster that it names",
+            ));
         }
         Ok(self.voucher)
     }
@@ -47,15 +50,24 @@ pub fn check_use(voucher: &Voucher, peer: &PublicKey, now: i64) -> Result<(), Re
     let message = if ahead > allowed {
         format!("the cluster's clock is {ahead} s ahead of the Port's")
     } else if now.saturating_sub(voucher.expires_at) > allowed {
-        format!("the voucher has expired, or the cluster's clock is {} s behind the Port's", ahead.unsigned_abs())
+        format!(
+            "the voucher has expired, or the cluster's clock is {} s behind the Port's",
+            ahead.unsigned_abs()
+        )
     } else {
         return Ok(());
     };
-    Err(Reason::ClockSkew.refuse(message, format!("Set both clocks by NTP. They may differ by {allowed} s.")))
+    Err(Reason::ClockSkew.refuse(
+        message,
+        format!("Set both clocks by NTP. They may differ by {allowed} s."),
+    ))
 }
 
 fn invalid(message: &str) -> Refusal {
-    Reason::VoucherInvalid.refuse(message, "Fetch secrets with cloudtaser-wrapper, through the cluster's broker.")
+    Reason::VoucherInvalid.refuse(
+        message,
+        "Fetch secrets with cloudtaser-wrapper, through the cluster's broker.",
+    )
 }
 
 #[cfg(test)]
@@ -65,13 +77,19 @@ mod tests {
     use super::*;
 
     fn voucher(wrapper: &PublicKey) -> Voucher {
-        Voucher { wrapper_key: wrapper.to_vec(), issued_at: 1000, expires_at: 1120, ..Voucher::default() }
+        Voucher {
+            wrapper_key: wrapper.to_vec(),
+            issued_at: 1000,
+            expires_at: 1120,
+            ..Voucher::default()
+        }
     }
 
     #[test]
     fn skew_is_allowed_up_to_a_minute_and_named_past_it() {
         let wrapper = SecretKey::generate().public();
-        let at = |now| check_use(&voucher(&wrapper), &wrapper, now).map_err(|refusal| refusal.message);
+        let at =
+            |now| check_use(&voucher(&wrapper), &wrapper, now).map_err(|refusal| refusal.message);
         assert_eq!((at(940), at(1180)), (Ok(()), Ok(())));
         assert!(at(939).unwrap_err().contains("61 s ahead"));
         assert!(at(1600).unwrap_err().contains("600 s behind"));
@@ -82,7 +100,12 @@ mod tests {
     fn a_signature_for_another_purpose_does_not_count() {
         let cluster = SecretKey::generate();
         let signed = Signed::new(Purpose::Binding, &voucher(&cluster.public()), &cluster);
-        assert!(Unverified::read(Some(&signed)).unwrap().verify(&cluster.public()).is_err());
+        assert!(
+            Unverified::read(Some(&signed))
+                .unwrap()
+                .verify(&cluster.public())
+                .is_err()
+        );
     }
 
     proptest! {

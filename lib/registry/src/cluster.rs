@@ -82,7 +82,11 @@ pub enum JoinError {
 impl ClusterRecord {
     /// Applies a binding from a peer that has proved the binding's cluster key.
     pub fn join(&mut self, binding: &Binding, now: Timestamp) -> Result<Joining, JoinError> {
-        if let Some(open) = self.introduction.as_ref().filter(|open| open.key == binding.introduction_key) {
+        if let Some(open) = self
+            .introduction
+            .as_ref()
+            .filter(|open| open.key == binding.introduction_key)
+        {
             if now > open.expires_at {
                 return Err(JoinError::Expired(open.expires_at));
             }
@@ -112,39 +116,76 @@ impl ClusterRecord {
         let had_a_way_in = self.cluster.is_some() || self.introduction.is_some();
         if had_a_way_in {
             let key = self.cluster.as_ref().map(|cluster| cluster.identity.key);
-            let revocation = Revocation { key, at: now, number: self.revocations().saturating_add(1) };
+            let revocation = Revocation {
+                key,
+                at: now,
+                number: self.revocations().saturating_add(1),
+            };
             let shared_grants = std::mem::take(&mut self.shared_grants);
-            *self = Self { revocation: Some(revocation), shared_grants, ..Self::default() };
+            *self = Self {
+                revocation: Some(revocation),
+                shared_grants,
+                ..Self::default()
+            };
         }
         had_a_way_in
     }
 
     /// Each shared role that is for this workload, with those of the paths that it covers.
-    pub fn shared_roles(&self, workload: &Workload, paths: &[SecretPath]) -> Vec<(RoleName, Vec<SecretPath>)> {
+    pub fn shared_roles(
+        &self,
+        workload: &Workload,
+        paths: &[SecretPath],
+    ) -> Vec<(RoleName, Vec<SecretPath>)> {
         let name = workload.to_string();
-        let admitting = self.shared_grants.iter().filter(|(_, it)| it.workloads.iter().any(|it| wildmatch(it, &name)));
+        let admitting = self
+            .shared_grants
+            .iter()
+            .filter(|(_, it)| it.workloads.iter().any(|it| wildmatch(it, &name)));
         let covered = |(role, grant): (&String, &SharedGrant)| {
-            let paths = paths.iter().filter(|path| grant.paths.iter().any(|pattern| covers(pattern, path.as_str())));
+            let paths = paths.iter().filter(|path| {
+                grant
+                    .paths
+                    .iter()
+                    .any(|pattern| covers(pattern, path.as_str()))
+            });
             Some((role.parse().ok()?, paths.cloned().collect()))
         };
         admitting.filter_map(covered).collect()
     }
 
     pub fn revocations(&self) -> u32 {
-        self.revocation.as_ref().map_or(0, |revocation| revocation.number)
+        self.revocation
+            .as_ref()
+            .map_or(0, |revocation| revocation.number)
     }
 
     /// The cluster keys that a relay should let through.
     pub fn cluster_keys(&self, now: Timestamp) -> impl Iterator<Item = PublicKey> {
-        let revoked = self.revocation.as_ref().filter(|it| now.duration_since(it.at) < EXPLAIN_REVOCATION_FOR);
-        self.cluster.iter().map(|cluster| cluster.identity.key).chain(revoked.and_then(|it| it.key))
+        let revoked = self
+            .revocation
+            .as_ref()
+            .filter(|it| now.duration_since(it.at) < EXPLAIN_REVOCATION_FOR);
+        self.cluster
+            .iter()
+            .map(|cluster| cluster.identity.key)
+            .chain(revoked.and_then(|it| it.key))
     }
 
     /// The one-time keys whose bindings a relay should let through.
     pub fn introduction_keys(&self, now: Timestamp) -> impl Iterator<Item = PublicKey> {
-        let open = self.introduction.iter().chain(&self.voided).map(|open| (open.key, open.expires_at));
-        let spent = self.cluster.iter().map(|cluster| (cluster.introduced_by, cluster.introduced_at));
-        open.chain(spent).filter(move |(_, ended)| now.duration_since(*ended) < EXPLAIN_FOR).map(|(key, _)| key)
+        let open = self
+            .introduction
+            .iter()
+            .chain(&self.voided)
+            .map(|open| (open.key, open.expires_at));
+        let spent = self
+            .cluster
+            .iter()
+            .map(|cluster| (cluster.introduced_by, cluster.introduced_at));
+        open.chain(spent)
+            .filter(move |(_, ended)| now.duration_since(*ended) < EXPLAIN_FOR)
+            .map(|(key, _)| key)
     }
 }
 
@@ -162,33 +203,67 @@ mod tests {
     }
 
     fn open(one_time_key: &SecretKey, until: i64) -> Option<OpenIntroduction> {
-        Some(OpenIntroduction { key: one_time_key.public(), expires_at: at(until) })
+        Some(OpenIntroduction {
+            key: one_time_key.public(),
+            expires_at: at(until),
+        })
     }
 
     fn binding(one_time_key: &SecretKey, cluster: u8, signing_keys: &str) -> Binding {
         let key = PublicKey::from_bytes(&[cluster; 32]).unwrap();
-        let relay = Relay { address: "r".parse().unwrap(), key, tenant: "t".parse().unwrap() };
-        let roster = Roster { relays: [relay].into(), ports: [key].into() };
-        let introduction = Introduction { cluster: "c".parse().unwrap(), roster, one_time_key: one_time_key.clone() };
+        let relay = Relay {
+            address: "r".parse().unwrap(),
+            key,
+            tenant: "t".parse().unwrap(),
+        };
+        let roster = Roster {
+            relays: [relay].into(),
+            ports: [key].into(),
+        };
+        let introduction = Introduction {
+            cluster: "c".parse().unwrap(),
+            roster,
+            one_time_key: one_time_key.clone(),
+        };
         introduction
-            .bind(&ClusterIdentity { key, issuer: "i".into(), signing_keys: signing_keys.into(), operator: "o".into() })
+            .bind(&ClusterIdentity {
+                key,
+                issuer: "i".into(),
+                signing_keys: signing_keys.into(),
+                operator: "o".into(),
+            })
             .unwrap()
     }
 
     #[test]
     fn the_cluster_key_alone_cannot_change_the_signing_keys() {
         let token = SecretKey::generate();
-        let mut record = ClusterRecord { introduction: open(&token, 10), ..ClusterRecord::default() };
-        assert_eq!(record.join(&binding(&token, 1, "real"), at(10)), Ok(Joining::Introduced));
+        let mut record = ClusterRecord {
+            introduction: open(&token, 10),
+            ..ClusterRecord::default()
+        };
+        assert_eq!(
+            record.join(&binding(&token, 1, "real"), at(10)),
+            Ok(Joining::Introduced)
+        );
         for signer in [token, SecretKey::generate()] {
-            assert_eq!(record.join(&binding(&signer, 1, "forged"), at(999_999_999)), Ok(Joining::Known));
-            assert_eq!(record.cluster.as_ref().unwrap().identity.signing_keys, "real");
+            assert_eq!(
+                record.join(&binding(&signer, 1, "forged"), at(999_999_999)),
+                Ok(Joining::Known)
+            );
+            assert_eq!(
+                record.cluster.as_ref().unwrap().identity.signing_keys,
+                "real"
+            );
         }
     }
 
     #[test]
     fn a_finished_introduction_reaches_the_port_for_one_more_day() {
-        let record = ClusterRecord { introduction: open(&SecretKey::generate(), 0), ..ClusterRecord::default() };
+        let record = ClusterRecord {
+            introduction: open(&SecretKey::generate(), 0),
+            ..ClusterRecord::default()
+        };
         assert_eq!(record.introduction_keys(at(86_399)).count(), 1);
         assert_eq!(record.introduction_keys(at(86_400)).count(), 0);
     }

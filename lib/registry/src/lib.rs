@@ -34,9 +34,13 @@ const CONCURRENT_READS: usize = 8;
 pub enum RegistryError {
     #[error(transparent)]
     Store(#[from] StoreError),
-    #[error("the registry's record {0} is damaged. Bring back an earlier version with `bao kv rollback`")]
+    #[error(
+        "the registry's record {0} is damaged. Bring back an earlier version with `bao kv rollback`"
+    )]
     Damaged(String),
-    #[error("the registry's record {0} has format {1}, which a newer CloudTaser wrote. Upgrade this program")]
+    #[error(
+        "the registry's record {0} has format {1}, which a newer CloudTaser wrote. Upgrade this program"
+    )]
     TooNew(String, u32),
     #[error("other commands keep changing the registry. Try again")]
     Contended,
@@ -54,11 +58,18 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn to_json(&self) -> String {
-        serde_json::json!(Stored { format: FORMAT, record: self }).to_string()
+        serde_json::json!(Stored {
+            format: FORMAT,
+            record: self
+        })
+        .to_string()
     }
 
     pub fn from_json(text: &str) -> Option<Self> {
-        serde_json::from_str::<Stored<Self>>(text).ok().filter(|it| it.format == FORMAT).map(|it| it.record)
+        serde_json::from_str::<Stored<Self>>(text)
+            .ok()
+            .filter(|it| it.format == FORMAT)
+            .map(|it| it.record)
     }
 }
 
@@ -77,7 +88,10 @@ pub struct Registry<'a> {
 
 impl Registry<'_> {
     pub async fn snapshot(&self) -> Result<Snapshot, RegistryError> {
-        let mut snapshot = Snapshot { roster: self.roster().await?, ..Snapshot::default() };
+        let mut snapshot = Snapshot {
+            roster: self.roster().await?,
+            ..Snapshot::default()
+        };
         let names = self.store.list_records(self.token, CLUSTERS).await?;
         let names: Vec<Label> = names.iter().filter_map(|name| name.parse().ok()).collect();
         let read = |name: Label| async move { (self.cluster(&name).await, name) };
@@ -101,7 +115,10 @@ impl Registry<'_> {
         Ok(self.read(&format!("{CLUSTERS}/{name}")).await?.0)
     }
 
-    pub async fn update_roster<R>(&self, change: impl FnMut(&mut Roster) -> R) -> Result<R, RegistryError> {
+    pub async fn update_roster<R>(
+        &self,
+        change: impl FnMut(&mut Roster) -> R,
+    ) -> Result<R, RegistryError> {
         self.update(ROSTER, change).await
     }
 
@@ -114,7 +131,11 @@ impl Registry<'_> {
     }
 
     /// Applies `change` atomically. If another writer got in between, it runs again on what that one wrote.
-    async fn update<T, R>(&self, name: &str, mut change: impl FnMut(&mut T) -> R) -> Result<R, RegistryError>
+    async fn update<T, R>(
+        &self,
+        name: &str,
+        mut change: impl FnMut(&mut T) -> R,
+    ) -> Result<R, RegistryError>
     where
         T: Clone + Default + PartialEq + Serialize + DeserializeOwned,
     {
@@ -125,8 +146,15 @@ impl Registry<'_> {
             if record == before {
                 return Ok(outcome);
             }
-            let stored = serde_json::json!(Stored { format: FORMAT, record });
-            match self.store.write_record(self.token, name, stored, revision).await {
+            let stored = serde_json::json!(Stored {
+                format: FORMAT,
+                record
+            });
+            match self
+                .store
+                .write_record(self.token, name, stored, revision)
+                .await
+            {
                 Ok(()) => return Ok(outcome),
                 Err(error) if error.is_conflict() => {}
                 Err(error) => return Err(error.into()),
@@ -135,9 +163,14 @@ impl Registry<'_> {
         Err(RegistryError::Contended)
     }
 
-    async fn read<T: Default + DeserializeOwned>(&self, name: &str) -> Result<(T, Revision), RegistryError> {
+    async fn read<T: Default + DeserializeOwned>(
+        &self,
+        name: &str,
+    ) -> Result<(T, Revision), RegistryError> {
         let (stored, revision) = self.store.read_record(self.token, name).await?;
-        let Some(stored) = stored else { return Ok((T::default(), revision)) };
+        let Some(stored) = stored else {
+            return Ok((T::default(), revision));
+        };
         let damaged = |_| RegistryError::Damaged(name.to_owned());
         match Stored::<()>::deserialize(&stored).map_err(damaged)?.format {
             FORMAT => Ok((T::deserialize(&stored).map_err(damaged)?, revision)),

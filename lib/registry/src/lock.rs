@@ -24,10 +24,14 @@ impl Registry<'_> {
         let give_up = Instant::now() + 2 * HELD_FOR;
         let mine = loop {
             let now = Timestamp::now();
-            let wanted = Lock { until: Some(now + HELD_FOR) };
+            let wanted = Lock {
+                until: Some(now + HELD_FOR),
+            };
             let take = |lock: &mut Lock| {
                 // A time far ahead comes from a wrong clock, and must not block others for that long.
-                let held = lock.until.is_some_and(|until| now < until && until < now + 2 * HELD_FOR);
+                let held = lock
+                    .until
+                    .is_some_and(|until| now < until && until < now + 2 * HELD_FOR);
                 (!held).then(|| *lock = wanted.clone())
             };
             if self.update(RECORD, take).await?.is_some() {
@@ -40,7 +44,11 @@ impl Registry<'_> {
         };
         let outcome = work.await;
         // If this fails, the lock lapses by itself, and the work's own outcome matters more.
-        _ = self.update(RECORD, |lock: &mut Lock| lock.until.take_if(|until| Some(*until) == mine.until)).await;
+        _ = self
+            .update(RECORD, |lock: &mut Lock| {
+                lock.until.take_if(|until| Some(*until) == mine.until)
+            })
+            .await;
         Ok(outcome)
     }
 }

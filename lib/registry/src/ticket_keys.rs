@@ -20,7 +20,9 @@ impl Registry<'_> {
     /// Makes a new key the one that seals.
     pub async fn rotate_ticket_key(&self) -> Result<(), RegistryError> {
         self.update(RECORD, |record: &mut Record| {
-            record.keys.insert(0, HEXLOWER.encode(&random_bytes::<32>()));
+            record
+                .keys
+                .insert(0, HEXLOWER.encode(&random_bytes::<32>()));
             record.keys.truncate(MAX_KEYS);
         })
         .await
@@ -29,16 +31,32 @@ impl Registry<'_> {
     /// Whatever state the record is in. The next Port that needs a key makes one.
     pub async fn discard_ticket_keys(&self) -> Result<(), RegistryError> {
         let (_, revision) = self.store.read_record(self.token, RECORD).await?;
-        let empty = serde_json::json!(Stored { format: FORMAT, record: Record::default() });
-        Ok(self.store.write_record(self.token, RECORD, empty, revision).await?)
+        let empty = serde_json::json!(Stored {
+            format: FORMAT,
+            record: Record::default()
+        });
+        Ok(self
+            .store
+            .write_record(self.token, RECORD, empty, revision)
+            .await?)
     }
 
     /// The first seals, and each of them opens. The first Port that needs one makes it.
     pub async fn ticket_keys(&self) -> Result<Vec<Secret>, RegistryError> {
         let keys = self.update(RECORD, |record: &mut Record| {
-            record.keys.extend(record.keys.is_empty().then(|| HEXLOWER.encode(&random_bytes::<32>())));
-            record.keys.iter().map(|key| HEXLOWER.decode(key.as_bytes()).ok().map(Secret::from)).collect::<Option<_>>()
+            record.keys.extend(
+                record
+                    .keys
+                    .is_empty()
+                    .then(|| HEXLOWER.encode(&random_bytes::<32>())),
+            );
+            record
+                .keys
+                .iter()
+                .map(|key| HEXLOWER.decode(key.as_bytes()).ok().map(Secret::from))
+                .collect::<Option<_>>()
         });
-        keys.await?.ok_or_else(|| RegistryError::Damaged(RECORD.into()))
+        keys.await?
+            .ok_or_else(|| RegistryError::Damaged(RECORD.into()))
     }
 }

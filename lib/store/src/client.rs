@@ -75,26 +75,49 @@ pub(crate) struct Reply<T> {
 impl Store {
     pub fn new(settings: &Settings) -> Result<Self, StoreError> {
         let mut base = base_url(&settings.address)?;
-        let host = base.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        let host = base
+            .host_str()
+            .unwrap_or_default()
+            .trim_matches(['[', ']'])
+            .to_owned();
         let builder = reqwest::Client::builder()
             .tls_backend_preconfigured(tls::client_config(settings)?)
             .default_headers(headers(settings.namespace.as_deref())?)
             .redirect(redirect::Policy::custom(follow_standby))
             .timeout(settings.timeout);
-        let on_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
+        let on_loopback =
+            host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
         let mut builder = match &settings.proxy {
             Proxy::FromEnvironment if !on_loopback => builder,
             Proxy::FromEnvironment | Proxy::None => builder.no_proxy(),
-            Proxy::Url(url) => builder.proxy(reqwest::Proxy::all(url).map_err(|_| bad("the proxy is not a URL"))?),
+            Proxy::Url(url) => {
+                builder.proxy(reqwest::Proxy::all(url).map_err(|_| bad("the proxy is not a URL"))?)
+            }
         };
         if let Some(name) = &settings.tls_server_name {
-            base.set_host(Some(name)).map_err(|_| bad("the TLS server name is not a host name"))?;
-            let name = base.domain().ok_or_else(|| bad("the TLS server name must be a name, not an address"))?;
-            builder = builder.dns_resolver(Arc::new(Alias { name: name.to_owned(), host }));
+            base.set_host(Some(name))
+                .map_err(|_| bad("the TLS server name is not a host name"))?;
+            let name = base
+                .domain()
+                .ok_or_else(|| bad("the TLS server name must be a name, not an address"))?;
+            builder = builder.dns_resolver(Arc::new(Alias {
+                name: name.to_owned(),
+                host,
+            }));
         }
         let http = builder.build().map_err(|error| bad(&root_cause(&error)))?;
-        let (slots, renewal_slots) = (Semaphore::new(MAX_CONCURRENT_REQUESTS), Semaphore::new(MAX_CONCURRENT_RENEWALS));
-        Ok(Self { http, base, slots, renewal_slots, clock_ahead: Mutex::default(), mounts: MountCache::default() })
+        let (slots, renewal_slots) = (
+            Semaphore::new(MAX_CONCURRENT_REQUESTS),
+            Semaphore::new(MAX_CONCURRENT_RENEWALS),
+        );
+        Ok(Self {
+            http,
+            base,
+            slots,
+            renewal_slots,
+            clock_ahead: Mutex::default(),
+            mounts: MountCache::default(),
+        })
     }
 
     /// No setting turns the check of a certificate off, so this is whether there is one to check.
@@ -107,20 +130,37 @@ impl Store {
         *self.clock_ahead.lock()
     }
 
-    pub(crate) async fn get<T: DeserializeOwned>(&self, token: &Token, path: &str) -> Result<T, StoreError> {
+    pub(crate) async fn get<T: DeserializeOwned>(
+        &self,
+        token: &Token,
+        path: &str,
+    ) -> Result<T, StoreError> {
         Ok(parse::<Reply<T>>(&self.send(Method::GET, path, Some(token), None).await?)?.data)
     }
 
-    pub(crate) async fn post(&self, token: &Token, path: &str, body: &Value) -> Result<(), StoreError> {
-        self.send(Method::POST, path, Some(token), Some(body)).await.map(drop)
+    pub(crate) async fn post(
+        &self,
+        token: &Token,
+        path: &str,
+        body: &Value,
+    ) -> Result<(), StoreError> {
+        self.send(Method::POST, path, Some(token), Some(body))
+            .await
+            .map(drop)
     }
 
     pub(crate) async fn delete(&self, token: &Token, path: &str) -> Result<(), StoreError> {
-        self.send(Method::DELETE, path, Some(token), None).await.map(drop)
+        self.send(Method::DELETE, path, Some(token), None)
+            .await
+            .map(drop)
     }
 
     /// The names in a folder. Those of folders end in '/'.
-    pub(crate) async fn list(&self, token: &Token, folder: &str) -> Result<Vec<String>, StoreError> {
+    pub(crate) async fn list(
+        &self,
+        token: &Token,
+        folder: &str,
+    ) -> Result<Vec<String>, StoreError> {
         #[derive(Deserialize)]
         struct Listing {
             keys: Vec<String>,
@@ -128,7 +168,9 @@ impl Store {
 
         // An empty folder is a 404.
         let listing = self.get::<Listing>(token, &format!("{folder}/")).await;
-        Ok(unless_absent(listing)?.map(|listing| listing.keys).unwrap_or_default())
+        Ok(unless_absent(listing)?
+            .map(|listing| listing.keys)
+            .unwrap_or_default())
     }
 
     /// Returns the body of a successful reply. A `path` that ends in '/' is listed.
@@ -148,8 +190,8 @@ impl Store {
         }
         let mut request = self.http.request(method, url);
         if let Some(token) = token {
-            let mut value =
-                HeaderValue::from_bytes(token.0.expose()).map_err(|_| bad("the token is not plain text"))?;
+            let mut value = HeaderValue::from_bytes(token.0.expose())
+                .map_err(|_| bad("the token is not plain text"))?;
             value.set_sensitive(true);
             request = request.header("X-Vault-Token", value);
         }
@@ -157,10 +199,17 @@ impl Store {
             request = request.json(body);
         }
 
-        let slots = if [RENEW_TOKEN, RENEW_LEASE].contains(&path) { &self.renewal_slots } else { &self.slots };
+        let slots = if [RENEW_TOKEN, RENEW_LEASE].contains(&path) {
+            &self.renewal_slots
+        } else {
+            &self.slots
+        };
         let _slot = slots.acquire().await;
         let mut response = request.send().await.map_err(transport_fault)?;
-        let date = response.headers().get(DATE).and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+        let date = response
+            .headers()
+            .get(DATE)
+            .and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
         *self.clock_ahead.lock() = date.map(|date| date.as_second() - Timestamp::now().as_second());
         let mut reply = Zeroizing::new(Vec::new());
         while let Some(chunk) = response.chunk().await.map_err(transport_fault)? {
@@ -169,7 +218,11 @@ impl Store {
             }
             reply.extend_from_slice(&chunk);
         }
-        if response.status().is_success() { Ok(reply) } else { Err(failure(response.status(), &reply)) }
+        if response.status().is_success() {
+            Ok(reply)
+        } else {
+            Err(failure(response.status(), &reply))
+        }
     }
 }
 
@@ -188,8 +241,16 @@ fn base_url(address: &str) -> Result<Url, StoreError> {
         Ok(url) if url.scheme() == "http" => Err(bad(
             "the store's address is http://, and secrets are only read over verified TLS. Use its https:// address",
         )),
-        Ok(url) if url.scheme() == "https" && url.authority().find('@').is_none() && url.query().is_none() => Ok(url),
-        _ => Err(bad("the store's address is not a plain URL. Write it like https://bao.example.eu:8200")),
+        Ok(url)
+            if url.scheme() == "https"
+                && url.authority().find('@').is_none()
+                && url.query().is_none() =>
+        {
+            Ok(url)
+        }
+        _ => Err(bad(
+            "the store's address is not a plain URL. Write it like https://bao.example.eu:8200",
+        )),
     }
 }
 
@@ -198,7 +259,8 @@ fn headers(namespace: Option<&str>) -> Result<HeaderMap, StoreError> {
     // An agent or proxy in front of the store can require this.
     headers.insert("X-Vault-Request", HeaderValue::from_static("true"));
     if let Some(namespace) = namespace {
-        let value = HeaderValue::from_str(namespace).map_err(|_| bad("the store namespace must be printable ASCII"))?;
+        let value = HeaderValue::from_str(namespace)
+            .map_err(|_| bad("the store namespace must be printable ASCII"))?;
         headers.insert("X-Vault-Namespace", value);
     }
     Ok(headers)
@@ -208,8 +270,14 @@ fn headers(namespace: Option<&str>) -> Result<HeaderMap, StoreError> {
 /// so nothing else is followed.
 fn follow_standby(attempt: redirect::Attempt<'_>) -> redirect::Action {
     let to = attempt.url();
-    let same_request = attempt.previous().iter().all(|earlier| earlier.path() == to.path());
-    if !(attempt.status() == StatusCode::TEMPORARY_REDIRECT && to.scheme() == "https" && same_request) {
+    let same_request = attempt
+        .previous()
+        .iter()
+        .all(|earlier| earlier.path() == to.path());
+    if !(attempt.status() == StatusCode::TEMPORARY_REDIRECT
+        && to.scheme() == "https"
+        && same_request)
+    {
         attempt.stop()
     } else if attempt.previous().len() > 1 {
         // While the leader changes, each can name another. That passes.
@@ -253,7 +321,10 @@ fn failure(status: StatusCode, body: &[u8]) -> StoreError {
         status @ (412 | 500..) => StoreError::Unavailable(status),
         // A new KV v2 mount answers 400 for a moment.
         400 if explanation.contains("non-versioned to versioned") => StoreError::Unavailable(400),
-        status => StoreError::Rejected { status, explanation: Explanation(explanation) },
+        status => StoreError::Rejected {
+            status,
+            explanation: Explanation(explanation),
+        },
     }
 }
 
@@ -265,7 +336,13 @@ struct Alias {
 
 impl dns::Resolve for Alias {
     fn resolve(&self, asked: dns::Name) -> dns::Resolving {
-        let host = if asked.as_str() == self.name { self.host.clone() } else { asked.as_str().to_owned() };
-        Box::pin(async move { Ok(Box::new(tokio::net::lookup_host((host, 0)).await?) as dns::Addrs) })
+        let host = if asked.as_str() == self.name {
+            self.host.clone()
+        } else {
+            asked.as_str().to_owned()
+        };
+        Box::pin(
+            async move { Ok(Box::new(tokio::net::lookup_host((host, 0)).await?) as dns::Addrs) },
+        )
     }
 }

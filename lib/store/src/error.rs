@@ -24,7 +24,10 @@ pub enum StoreError {
     #[error("the latest version at that path is deleted")]
     Deleted,
     #[error("the store rejected the request (HTTP {status})")]
-    Rejected { status: u16, explanation: Explanation },
+    Rejected {
+        status: u16,
+        explanation: Explanation,
+    },
     #[error("the store's reply is over the limit of {MAX_REPLY_BYTES} bytes")]
     TooLarge,
     #[error("the store's reply does not have the expected shape")]

@@ -46,9 +46,16 @@ pub struct Demands {
 
 impl std::fmt::Display for Demands {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let images = (!self.images.is_empty()).then(|| format!("image {}", self.images.join(" or ")));
+        let images =
+            (!self.images.is_empty()).then(|| format!("image {}", self.images.join(" or ")));
         f.write_str(
-            &Vec::from_iter(self.require_enforced.then(|| "enforced".into()).into_iter().chain(images)).join(", "),
+            &Vec::from_iter(
+                self.require_enforced
+                    .then(|| "enforced".into())
+                    .into_iter()
+                    .chain(images),
+            )
+            .join(", "),
         )
     }
 }
@@ -70,7 +77,10 @@ pub(crate) struct Role {
 
 impl Role {
     pub(crate) fn period_after(&self, grant: &Grant<'_>) -> u64 {
-        grant.token_period.or(Some(self.token_period).filter(|it| *it > 0)).unwrap_or(TOKEN_PERIOD_SECONDS)
+        grant
+            .token_period
+            .or(Some(self.token_period).filter(|it| *it > 0))
+            .unwrap_or(TOKEN_PERIOD_SECONDS)
     }
 
     pub(crate) fn subjects(&self) -> Result<BTreeSet<String>, StoreError> {
@@ -79,12 +89,19 @@ impl Role {
 
     pub(crate) fn demands(&self) -> Result<Demands, StoreError> {
         let images = self.claim("image")?.into_iter().collect();
-        Ok(Demands { require_enforced: self.claim("enforced")?.iter().eq(["true"]), images })
+        Ok(Demands {
+            require_enforced: self.claim("enforced")?.iter().eq(["true"]),
+            images,
+        })
     }
 
     /// The values that a claim is bound to.
     pub(crate) fn claim(&self, name: &str) -> Result<BTreeSet<String>, StoreError> {
-        match self.bound_claims.as_ref().and_then(|claims| claims.get(name)) {
+        match self
+            .bound_claims
+            .as_ref()
+            .and_then(|claims| claims.get(name))
+        {
             Some(Value::String(only)) => Ok([only.clone()].into()),
             Some(list) => BTreeSet::deserialize(list).map_err(|_| StoreError::Malformed),
             None => Ok(BTreeSet::new()),
@@ -103,25 +120,48 @@ pub(crate) fn policy_of(store_role: &str) -> String {
 impl Store {
     /// Adds the workload and the paths to the role, and takes nothing away. Callers hold the registry's lock, since
     /// roles and policies have no check-and-set.
-    pub async fn grant(&self, admin: &Token, grant: &Grant<'_>) -> Result<GrantOutcome, StoreError> {
+    pub async fn grant(
+        &self,
+        admin: &Token,
+        grant: &Grant<'_>,
+    ) -> Result<GrantOutcome, StoreError> {
         let store_role = store_role(grant.cluster, grant.role);
         let (role_path, policy_name) = (role_path(&store_role), policy_of(&store_role));
         let role: Option<Role> = unless_absent(self.get(admin, &role_path).await)?;
-        let policy = self.add_to_policy(admin, &policy_name, grant.paths, role.is_none()).await?;
+        let policy = self
+            .add_to_policy(admin, &policy_name, grant.paths, role.is_none())
+            .await?;
         let mut role = role.unwrap_or_default();
 
         // Binding `sub` admits exact pairs. Lists of namespaces and service accounts would admit every pairing.
         let mut subjects = role.subjects()?;
         let claims = role.bound_claims.get_or_insert_default();
-        subjects.extend(grant.grantees.patterns().iter().map(|pattern| subject(grant.cluster, pattern)));
+        subjects.extend(
+            grant
+                .grantees
+                .patterns()
+                .iter()
+                .map(|pattern| subject(grant.cluster, pattern)),
+        );
         if grant.grantees.to_string().contains('*') {
             role.bound_claims_type = Some("glob".into());
         }
         claims.insert("sub".into(), json!(subjects));
         claims.insert("cluster".into(), json!(grant.cluster));
-        claims.extend(grant.require_enforced.then(|| ("enforced".into(), json!("true"))));
+        claims.extend(
+            grant
+                .require_enforced
+                .then(|| ("enforced".into(), json!("true"))),
+        );
         if !grant.images.is_empty() {
-            claims.insert("image".into(), grant.images.iter().flat_map(|image| spellings(image)).collect());
+            claims.insert(
+                "image".into(),
+                grant
+                    .images
+                    .iter()
+                    .flat_map(|image| spellings(image))
+                    .collect(),
+            );
             role.bound_claims_type = Some("glob".into());
         }
         role.token_policies.insert(policy_name);
@@ -139,7 +179,11 @@ impl Store {
         });
         self.post(admin, &role_path, &role).await?;
 
-        let workload = |subject: &String| subject.split_once('/').map(|(_cluster, workload)| workload.to_owned());
+        let workload = |subject: &String| {
+            subject
+                .split_once('/')
+                .map(|(_cluster, workload)| workload.to_owned())
+        };
         Ok(GrantOutcome {
             store_role,
             workloads: subjects.iter().filter_map(workload).collect(),

@@ -29,12 +29,15 @@ pub struct Granted {
 
 impl Granted {
     pub fn admits(&self, workload: &str) -> bool {
-        self.workloads.iter().any(|pattern| wildmatch(pattern, workload))
+        self.workloads
+            .iter()
+            .any(|pattern| wildmatch(pattern, workload))
     }
 
     /// It errs towards yes: of an allowing and a denying pattern, the store takes the more specific.
     pub fn may_read(&self, path: &str) -> bool {
-        let allowed = !self.other_policies.is_empty() || self.paths.iter().any(|pattern| covers(pattern, path));
+        let allowed = !self.other_policies.is_empty()
+            || self.paths.iter().any(|pattern| covers(pattern, path));
         allowed && !self.denied_paths.iter().any(|denied| denied == path)
     }
 
@@ -44,15 +47,27 @@ impl Granted {
 }
 
 impl Store {
-    pub async fn grants(&self, admin: &Token, cluster: Option<&Label>) -> Result<Vec<Granted>, StoreError> {
+    pub async fn grants(
+        &self,
+        admin: &Token,
+        cluster: Option<&Label>,
+    ) -> Result<Vec<Granted>, StoreError> {
         let mut grants = Vec::new();
         for name in self.list(admin, &format!("auth/{AUTH_MOUNT}/role")).await? {
-            let Some((of, role)) = name.split_once('.').filter(|(of, _)| cluster.is_none_or(|it| it.as_str() == *of))
+            let Some((of, role)) = name
+                .split_once('.')
+                .filter(|(of, _)| cluster.is_none_or(|it| it.as_str() == *of))
             else {
                 continue;
             };
-            let Some(stored) = unless_absent(self.get::<Role>(admin, &role_path(&name)).await)? else { continue };
-            grants.push(self.granted(admin, of, role, workloads(&stored)?, &stored).await?);
+            let Some(stored) = unless_absent(self.get::<Role>(admin, &role_path(&name)).await)?
+            else {
+                continue;
+            };
+            grants.push(
+                self.granted(admin, of, role, workloads(&stored)?, &stored)
+                    .await?,
+            );
         }
         Ok(grants)
     }
@@ -65,10 +80,16 @@ impl Store {
         workloads: Vec<String>,
         stored: &Role,
     ) -> Result<Granted, StoreError> {
-        let (mut paths, mut denied, mut other_policies) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+        let (mut paths, mut denied, mut other_policies) =
+            (BTreeSet::new(), BTreeSet::new(), Vec::new());
         for policy in &stored.token_policies {
             match self.read_policy(admin, policy).await {
-                Ok(policy) => _ = (paths.extend(policy.readable()), denied.extend(policy.denied())),
+                Ok(policy) => {
+                    _ = (
+                        paths.extend(policy.readable()),
+                        denied.extend(policy.denied()),
+                    )
+                }
                 Err(StoreError::Foreign(_)) => other_policies.push(policy.clone()),
                 Err(error) => return Err(error),
             }
@@ -94,8 +115,9 @@ impl Store {
     ) -> Result<(), StoreError> {
         let path = role_path(&grant.store_role());
         let mut role: Value = self.get(admin, &path).await?;
-        let mut subjects =
-            serde_json::from_value::<Role>(role.clone()).map_err(|_| StoreError::Malformed)?.subjects()?;
+        let mut subjects = serde_json::from_value::<Role>(role.clone())
+            .map_err(|_| StoreError::Malformed)?
+            .subjects()?;
         if !subjects.remove(&subject(cluster, workload)) {
             return Ok(());
         }
@@ -103,7 +125,9 @@ impl Store {
             return self.delete_grant(admin, grant).await;
         }
         // The whole role goes back, since the store resets some of the fields that a write leaves out.
-        *role.pointer_mut("/bound_claims/sub").ok_or(StoreError::Malformed)? = json!(subjects);
+        *role
+            .pointer_mut("/bound_claims/sub")
+            .ok_or(StoreError::Malformed)? = json!(subjects);
         self.post(admin, &path, &role).await
     }
 
@@ -116,7 +140,11 @@ impl Store {
     ) -> Result<Vec<String>, StoreError> {
         let name = policy_of(&grant.store_role());
         let mut policy = self.read_policy(admin, &name).await?;
-        let removed: Vec<_> = paths.iter().map(PathPattern::to_string).filter(|path| policy.disallow(path)).collect();
+        let removed: Vec<_> = paths
+            .iter()
+            .map(PathPattern::to_string)
+            .filter(|path| policy.disallow(path))
+            .collect();
         if removed.is_empty() {
             return Ok(removed);
         }
@@ -143,9 +171,31 @@ impl Store {
 fn workloads(role: &Role) -> Result<Vec<String>, StoreError> {
     let subjects = role.subjects()?;
     if !subjects.is_empty() {
-        return Ok(subjects.iter().map(|it| it.split_once('/').map_or(it.as_str(), |(_, rest)| rest).into()).collect());
+        return Ok(subjects
+            .iter()
+            .map(|it| {
+                it.split_once('/')
+                    .map_or(it.as_str(), |(_, rest)| rest)
+                    .into()
+            })
+            .collect());
     }
-    let or_any = |claim| role.claim(claim).map(|all| if all.is_empty() { ["*".to_owned()].into() } else { all });
+    let or_any = |claim| {
+        role.claim(claim).map(|all| {
+            if all.is_empty() {
+                ["*".to_owned()].into()
+            } else {
+                all
+            }
+        })
+    };
     let (namespaces, accounts) = (or_any("namespace")?, or_any("service_account")?);
-    Ok(namespaces.iter().flat_map(|it| accounts.iter().map(move |account| format!("{it}/{account}"))).collect())
+    Ok(namespaces
+        .iter()
+        .flat_map(|it| {
+            accounts
+                .iter()
+                .map(move |account| format!("{it}/{account}"))
+        })
+        .collect())
 }

@@ -33,21 +33,35 @@ impl Store {
             auth: Renewed,
         }
 
-        let reply = self.send(Method::POST, RENEW_TOKEN, Some(token), None).await?;
-        Ok(Duration::from_secs(parse::<Reply>(&reply)?.auth.lease_duration))
+        let reply = self
+            .send(Method::POST, RENEW_TOKEN, Some(token), None)
+            .await?;
+        Ok(Duration::from_secs(
+            parse::<Reply>(&reply)?.auth.lease_duration,
+        ))
     }
 
     /// Asks for its first duration again, and returns how long it now has.
     pub async fn renew_lease(&self, token: &Token, lease: &Lease) -> Result<Duration, RenewError> {
         let body = json!({ "lease_id": lease.id, "increment": lease.seconds });
-        let reply = self.send(Method::POST, RENEW_LEASE, Some(token), Some(&body)).await?;
-        Ok(Duration::from_secs(parse::<Renewed>(&reply)?.lease_duration))
+        let reply = self
+            .send(Method::POST, RENEW_LEASE, Some(token), Some(&body))
+            .await?;
+        Ok(Duration::from_secs(
+            parse::<Renewed>(&reply)?.lease_duration,
+        ))
     }
 }
 
 impl From<StoreError> for RenewError {
     fn from(error: StoreError) -> Self {
-        let words = ["lease not found", "lease expired", "invalid lease", "past the max TTL", "token not found"];
+        let words = [
+            "lease not found",
+            "lease expired",
+            "invalid lease",
+            "past the max TTL",
+            "token not found",
+        ];
         if error == StoreError::Denied || words.iter().any(|it| error.mentions(it)) {
             Self::Gone
         } else {

@@ -58,7 +58,13 @@ pub(crate) fn subject(cluster: &Label, workload: impl std::fmt::Display) -> Stri
 
 impl Store {
     pub async fn login_as_port(&self, key: &SecretKey) -> Result<Token, LoginError> {
-        self.login(key, PORT_ROLE, REGISTRY_AUDIENCE, json!({ "sub": PORT_ROLE })).await
+        self.login(
+            key,
+            PORT_ROLE,
+            REGISTRY_AUDIENCE,
+            json!({ "sub": PORT_ROLE }),
+        )
+        .await
     }
 
     pub async fn login_as_workload(
@@ -75,18 +81,39 @@ impl Store {
             "image": who.image,
             "enforced": who.enforced.to_string(),
         });
-        self.login(key, &store_role(who.cluster, role), WORKLOAD_AUDIENCE, claims).await
+        self.login(
+            key,
+            &store_role(who.cluster, role),
+            WORKLOAD_AUDIENCE,
+            claims,
+        )
+        .await
     }
 
     pub async fn revoke(&self, token: &Token) -> Result<(), StoreError> {
-        self.send(Method::POST, REVOKE_TOKEN, Some(token), None).await.map(drop)
+        self.send(Method::POST, REVOKE_TOKEN, Some(token), None)
+            .await
+            .map(drop)
     }
 
-    async fn login(&self, key: &SecretKey, role: &str, audience: &str, claims: Value) -> Result<Token, LoginError> {
-        self.log_in_at(AUTH_MOUNT, role, &sign(key, audience, claims)?).await.map_err(explain)
+    async fn login(
+        &self,
+        key: &SecretKey,
+        role: &str,
+        audience: &str,
+        claims: Value,
+    ) -> Result<Token, LoginError> {
+        self.log_in_at(AUTH_MOUNT, role, &sign(key, audience, claims)?)
+            .await
+            .map_err(explain)
     }
 
-    pub(crate) async fn log_in_at(&self, mount: &str, role: &str, jwt: &str) -> Result<Token, StoreError> {
+    pub(crate) async fn log_in_at(
+        &self,
+        mount: &str,
+        role: &str,
+        jwt: &str,
+    ) -> Result<Token, StoreError> {
         #[derive(Deserialize)]
         struct Login {
             auth: Auth,
@@ -97,7 +124,14 @@ impl Store {
         }
 
         let body = json!({ "role": role, "jwt": jwt });
-        let reply = self.send(Method::POST, &format!("auth/{mount}/login"), None, Some(&body)).await?;
+        let reply = self
+            .send(
+                Method::POST,
+                &format!("auth/{mount}/login"),
+                None,
+                Some(&body),
+            )
+            .await?;
         Ok(parse::<Login>(&reply)?.auth.client_token)
     }
 }
@@ -115,21 +149,37 @@ fn sign(key: &SecretKey, audience: &str, claims: Value) -> Result<String, StoreE
     }
 
     let now = jsonwebtoken::get_current_timestamp();
-    let claims =
-        Claims { iss: ISSUER, aud: audience, iat: now, nbf: now, exp: now + JWT_LIFETIME_SECONDS, about: claims };
-    let der = key.to_der().map_err(|error| StoreError::Settings(error.to_string()))?;
-    jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), &claims, &EncodingKey::from_ed_der(der.expose()))
-        .map_err(|error| StoreError::Settings(format!("cannot sign with the Port's key: {error}")))
+    let claims = Claims {
+        iss: ISSUER,
+        aud: audience,
+        iat: now,
+        nbf: now,
+        exp: now + JWT_LIFETIME_SECONDS,
+        about: claims,
+    };
+    let der = key
+        .to_der()
+        .map_err(|error| StoreError::Settings(error.to_string()))?;
+    jsonwebtoken::encode(
+        &Header::new(Algorithm::EdDSA),
+        &claims,
+        &EncodingKey::from_ed_der(der.expose()),
+    )
+    .map_err(|error| StoreError::Settings(format!("cannot sign with the Port's key: {error}")))
 }
 
 fn explain(error: StoreError) -> LoginError {
     // Without the mount, the login path is an ordinary one that needs a token.
-    let no_mount = matches!(error, StoreError::Denied | StoreError::NotFound) || error.mentions("missing client token");
+    let no_mount = matches!(error, StoreError::Denied | StoreError::NotFound)
+        || error.mentions("missing client token");
     if no_mount || error.mentions("signature") || error.mentions("could not load configuration") {
         LoginError::KeyNotTrusted
     } else if error.mentions("could not be found") {
         LoginError::NoRole
-    } else if ["(nbf)", "(exp)", "(iat)"].iter().any(|claim| error.mentions(claim)) {
+    } else if ["(nbf)", "(exp)", "(iat)"]
+        .iter()
+        .any(|claim| error.mentions(claim))
+    {
         LoginError::ClockSkew
     } else if error.mentions("error validating") {
         LoginError::NotBound

@@ -37,7 +37,8 @@ impl Rule {
 impl Policy {
     pub(crate) fn allow(&mut self, path: &str, capabilities: &[&str]) {
         let rule = self.path.entry(path.to_owned()).or_default();
-        rule.capabilities.extend(capabilities.iter().map(ToString::to_string));
+        rule.capabilities
+            .extend(capabilities.iter().map(ToString::to_string));
     }
 
     /// Returns whether the path could be read. A denial stays, since taking it away would grant more.
@@ -46,15 +47,23 @@ impl Policy {
     }
 
     pub(crate) fn readable(&self) -> impl Iterator<Item = String> {
-        self.path.iter().filter(|(_, rule)| rule.lets_read()).map(|(path, _)| path.clone())
+        self.path
+            .iter()
+            .filter(|(_, rule)| rule.lets_read())
+            .map(|(path, _)| path.clone())
     }
 
     pub(crate) fn denied(&self) -> impl Iterator<Item = String> {
-        self.path.iter().filter(|(_, rule)| rule.capabilities.contains("deny")).map(|(path, _)| path.clone())
+        self.path
+            .iter()
+            .filter(|(_, rule)| rule.capabilities.contains("deny"))
+            .map(|(path, _)| path.clone())
     }
 
     pub(crate) fn is_a_grants(&self) -> bool {
-        SELF_SERVICE.iter().all(|path| self.path.contains_key(*path))
+        SELF_SERVICE
+            .iter()
+            .all(|path| self.path.contains_key(*path))
     }
 }
 
@@ -68,9 +77,15 @@ impl Store {
     ) -> Result<Policy, StoreError> {
         let mut policy = self.read_policy(admin, name).await?;
         // The paths of a role that was deleted must not come back.
-        policy.path.retain(|_, rule| !(is_for_a_new_role && rule.lets_read()));
+        policy
+            .path
+            .retain(|_, rule| !(is_for_a_new_role && rule.lets_read()));
         for path in paths {
-            if policy.path.get(path.as_str()).is_some_and(|rule| rule.capabilities.contains("deny")) {
+            if policy
+                .path
+                .get(path.as_str())
+                .is_some_and(|rule| rule.capabilities.contains("deny"))
+            {
                 return Err(StoreError::Foreign(format!(
                     "the policy {name} denies {path}, and a denial always wins. Remove that rule first"
                 )));
@@ -80,21 +95,41 @@ impl Store {
         for path in SELF_SERVICE {
             policy.allow(path, &["update"]);
         }
-        self.write_policy(admin, name, &policy).await.map(|()| policy)
+        self.write_policy(admin, name, &policy)
+            .await
+            .map(|()| policy)
     }
 
-    pub(crate) async fn write_policy(&self, admin: &Token, name: &str, policy: &Policy) -> Result<(), StoreError> {
+    pub(crate) async fn write_policy(
+        &self,
+        admin: &Token,
+        name: &str,
+        policy: &Policy,
+    ) -> Result<(), StoreError> {
         let text = format!("{:#}", json!(policy));
-        self.post(admin, &format!("{POLICIES}/{name}"), &json!({ "policy": text })).await
+        self.post(
+            admin,
+            &format!("{POLICIES}/{name}"),
+            &json!({ "policy": text }),
+        )
+        .await
     }
 
-    pub(crate) async fn read_policy(&self, admin: &Token, name: &str) -> Result<Policy, StoreError> {
+    pub(crate) async fn read_policy(
+        &self,
+        admin: &Token,
+        name: &str,
+    ) -> Result<Policy, StoreError> {
         #[derive(Deserialize)]
         struct Stored {
             policy: String,
         }
 
-        let Some(stored) = unless_absent(self.get::<Stored>(admin, &format!("{POLICIES}/{name}")).await)? else {
+        let Some(stored) = unless_absent(
+            self.get::<Stored>(admin, &format!("{POLICIES}/{name}"))
+                .await,
+        )?
+        else {
             return Ok(Policy::default());
         };
         serde_json::from_str(&stored.policy).map_err(|_| {

@@ -11,7 +11,11 @@ use crate::{Store, StoreError, Token};
 pub struct Revision(u64);
 
 impl Store {
-    pub async fn read_record(&self, token: &Token, name: &str) -> Result<(Option<Value>, Revision), StoreError> {
+    pub async fn read_record(
+        &self,
+        token: &Token,
+        name: &str,
+    ) -> Result<(Option<Value>, Revision), StoreError> {
         #[derive(Deserialize)]
         struct Version {
             data: Value,
@@ -23,12 +27,17 @@ impl Store {
             version: Revision,
         }
 
-        match self.get::<Version>(token, &format!("{REGISTRY_MOUNT}/data/{name}")).await {
+        match self
+            .get::<Version>(token, &format!("{REGISTRY_MOUNT}/data/{name}"))
+            .await
+        {
             Ok(version) => Ok((Some(version.data), version.metadata.version)),
             Err(StoreError::NotFound) => Ok((None, Revision::default())),
             // After `bao kv delete`, the next write has to name the deleted version.
             Err(StoreError::Deleted) => {
-                let metadata: Metadata = self.get(token, &format!("{REGISTRY_MOUNT}/metadata/{name}")).await?;
+                let metadata: Metadata = self
+                    .get(token, &format!("{REGISTRY_MOUNT}/metadata/{name}"))
+                    .await?;
                 Ok((None, metadata.version))
             }
             Err(error) => Err(error),
@@ -44,10 +53,16 @@ impl Store {
         read_at: Revision,
     ) -> Result<(), StoreError> {
         let body = json!({ "data": record, "options": { "cas": read_at.0 } });
-        self.post(token, &format!("{REGISTRY_MOUNT}/data/{name}"), &body).await
+        self.post(token, &format!("{REGISTRY_MOUNT}/data/{name}"), &body)
+            .await
     }
 
-    pub async fn list_records(&self, token: &Token, folder: &str) -> Result<Vec<String>, StoreError> {
-        self.list(token, &format!("{REGISTRY_MOUNT}/metadata/{folder}")).await
+    pub async fn list_records(
+        &self,
+        token: &Token,
+        folder: &str,
+    ) -> Result<Vec<String>, StoreError> {
+        self.list(token, &format!("{REGISTRY_MOUNT}/metadata/{folder}"))
+            .await
     }
 }

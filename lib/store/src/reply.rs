@@ -45,26 +45,50 @@ struct Envelope<'a> {
 impl<'a> SecretReply<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, StoreError> {
         let envelope: Envelope<'a> = parse(body)?;
-        Ok(Self { outer: parse(envelope.data.get().as_bytes())?, envelope })
+        Ok(Self {
+            outer: parse(envelope.data.get().as_bytes())?,
+            envelope,
+        })
     }
 
     pub fn looks_versioned(&self) -> bool {
         self.outer.keys().eq(["data", "metadata"])
     }
 
-    pub fn into_reading(self, path: String, kind: &MountKind, issued_at: i64) -> Result<Reading, StoreError> {
-        let Envelope { data, lease_id: id, lease_duration: seconds, renewable } = self.envelope;
+    pub fn into_reading(
+        self,
+        path: String,
+        kind: &MountKind,
+        issued_at: i64,
+    ) -> Result<Reading, StoreError> {
+        let Envelope {
+            data,
+            lease_id: id,
+            lease_duration: seconds,
+            renewable,
+        } = self.envelope;
         let source = match kind {
             MountKind::Kv2 => Source::KeyValue(version_of(&self.outer, path)?),
             MountKind::Kv1 => {
                 let fingerprint = digest(&SHA256, data.get().as_bytes()).as_ref().to_vec();
-                Source::KeyValue(Mark { path, fingerprint, ..Mark::default() })
+                Source::KeyValue(Mark {
+                    path,
+                    fingerprint,
+                    ..Mark::default()
+                })
             }
-            MountKind::Other(_) => {
-                Source::Dynamic((!id.is_empty()).then_some(Lease { id, path, issued_at, seconds, renewable }))
-            }
+            MountKind::Other(_) => Source::Dynamic((!id.is_empty()).then_some(Lease {
+                id,
+                path,
+                issued_at,
+                seconds,
+                renewable,
+            })),
         };
-        Ok(Reading { fields: fields(self.outer, kind)?, source })
+        Ok(Reading {
+            fields: fields(self.outer, kind)?,
+            source,
+        })
     }
 }
 
@@ -76,21 +100,50 @@ fn version_of(outer: &RawFields<'_>, path: String) -> Result<Mark, StoreError> {
         created_time: Timestamp,
     }
 
-    let metadata: Metadata = parse(outer.get("metadata").ok_or(StoreError::Malformed)?.get().as_bytes())?;
-    let created = metadata.created_time.as_nanosecond().try_into().map_err(|_| StoreError::Malformed)?;
+    let metadata: Metadata = parse(
+        outer
+            .get("metadata")
+            .ok_or(StoreError::Malformed)?
+            .get()
+            .as_bytes(),
+    )?;
+    let created = metadata
+        .created_time
+        .as_nanosecond()
+        .try_into()
+        .map_err(|_| StoreError::Malformed)?;
     let fingerprint = [metadata.version.to_be_bytes(), i64::to_be_bytes(created)].concat();
-    Ok(Mark { path, created, fingerprint, ..Mark::default() })
+    Ok(Mark {
+        path,
+        created,
+        fingerprint,
+        ..Mark::default()
+    })
 }
 
 type RawFields<'a> = BTreeMap<String, &'a RawValue>;
 
 fn fields(outer: RawFields<'_>, kind: &MountKind) -> Result<Fields, StoreError> {
     let raw = match kind {
-        MountKind::Kv2 => parse(outer.get("data").ok_or(StoreError::Malformed)?.get().as_bytes())?,
+        MountKind::Kv2 => parse(
+            outer
+                .get("data")
+                .ok_or(StoreError::Malformed)?
+                .get()
+                .as_bytes(),
+        )?,
         _ => outer,
     };
-    let value = |json: &str| if json.starts_with('"') { parse(json.as_bytes()) } else { Ok(json.to_owned().into()) };
-    raw.into_iter().map(|(name, json)| Ok((name, value(json.get())?))).collect()
+    let value = |json: &str| {
+        if json.starts_with('"') {
+            parse(json.as_bytes())
+        } else {
+            Ok(json.to_owned().into())
+        }
+    };
+    raw.into_iter()
+        .map(|(name, json)| Ok((name, value(json.get())?)))
+        .collect()
 }
 
 #[cfg(test)]
@@ -106,7 +159,11 @@ mod tests {
 
     #[test]
     fn numbers_keep_their_digits() {
-        let fields = read(r#"{"big":12345678901234567890123,"exact":1.10}"#, MountKind::Kv1).unwrap();
+        let fields = read(
+            r#"{"big":12345678901234567890123,"exact":1.10}"#,
+            MountKind::Kv1,
+        )
+        .unwrap();
         assert_eq!(fields["big"].expose(), b"12345678901234567890123");
         assert_eq!(fields["exact"].expose(), b"1.10");
     }
@@ -114,20 +171,34 @@ mod tests {
     /// Tickets hold these, so another form would tell every watcher that its secret has changed.
     #[test]
     fn fingerprints_are_as_released() {
-        let of =
-            |body: &str, kind| match SecretReply::parse(body.as_bytes()).unwrap().into_reading("p".into(), &kind, 0) {
-                Ok(Reading { source: Source::KeyValue(mark), .. }) => mark.fingerprint,
-                _ => Vec::new(),
-            };
-        let version =
-            r#"{"data":{"data":{},"metadata":{"version":2,"created_time":"1970-01-01T00:00:00.000000003Z"}}}"#;
-        assert_eq!(of(version, MountKind::Kv2), [0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 3]);
-        assert_eq!(of(r#"{"data":{}}"#, MountKind::Kv1), digest(&SHA256, b"{}").as_ref());
+        let of = |body: &str, kind| match SecretReply::parse(body.as_bytes()).unwrap().into_reading(
+            "p".into(),
+            &kind,
+            0,
+        ) {
+            Ok(Reading {
+                source: Source::KeyValue(mark),
+                ..
+            }) => mark.fingerprint,
+            _ => Vec::new(),
+        };
+        let version = r#"{"data":{"data":{},"metadata":{"version":2,"created_time":"1970-01-01T00:00:00.000000003Z"}}}"#;
+        assert_eq!(
+            of(version, MountKind::Kv2),
+            [0, 0, 0, 0, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 3]
+        );
+        assert_eq!(
+            of(r#"{"data":{}}"#, MountKind::Kv1),
+            digest(&SHA256, b"{}").as_ref()
+        );
     }
 
     #[test]
     fn a_version_of_the_wrong_shape_is_not_quoted() {
-        assert_eq!(read(r#"{"data":"hunter2","metadata":{}}"#, MountKind::Kv2), Err(StoreError::Malformed));
+        assert_eq!(
+            read(r#"{"data":"hunter2","metadata":{}}"#, MountKind::Kv2),
+            Err(StoreError::Malformed)
+        );
     }
 
     proptest! {

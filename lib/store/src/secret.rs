@@ -56,7 +56,10 @@ pub(crate) struct MountInfo {
 
 impl MountInfo {
     pub(crate) fn kind(&self) -> MountKind {
-        let version = self.options.as_ref().and_then(|options| options.get("version"));
+        let version = self
+            .options
+            .as_ref()
+            .and_then(|options| options.get("version"));
         match (self.engine.as_str(), version.map(String::as_str)) {
             ("kv", Some("2")) => MountKind::Kv2,
             ("kv" | "generic", _) => MountKind::Kv1,
@@ -91,13 +94,20 @@ impl MountCache {
     fn find(&self, path: &str) -> Option<Mount> {
         let mut mounts = self.0.lock();
         mounts.retain(|(_, seen)| seen.elapsed() < MOUNT_CACHE_LIFETIME);
-        mounts.iter().map(|(mount, _)| mount).find(|mount| path.starts_with(&mount.path)).cloned()
+        mounts
+            .iter()
+            .map(|(mount, _)| mount)
+            .find(|mount| path.starts_with(&mount.path))
+            .cloned()
     }
 
     fn replace(&self, path: &str, mount: &Mount) {
         let mut mounts = self.0.lock();
         mounts.retain(|(known, _)| !path.starts_with(&known.path));
-        if !matches!(mount.kind, MountKind::Other(_)) && mount.path.ends_with('/') && path.starts_with(&mount.path) {
+        if !matches!(mount.kind, MountKind::Other(_))
+            && mount.path.ends_with('/')
+            && path.starts_with(&mount.path)
+        {
             mounts.push((mount.clone(), Instant::now()));
         }
     }
@@ -106,29 +116,57 @@ impl MountCache {
 impl Store {
     /// The mount that holds `path`. Any token with a right inside the mount may ask, and others are denied.
     pub async fn mount_of(&self, token: &Token, path: &str) -> Result<Mount, StoreError> {
-        let info: MountInfo = self.get(token, &format!("sys/internal/ui/mounts/{path}")).await?;
-        let mount = Mount { kind: info.kind(), path: info.path };
+        let info: MountInfo = self
+            .get(token, &format!("sys/internal/ui/mounts/{path}"))
+            .await?;
+        let mount = Mount {
+            kind: info.kind(),
+            path: info.path,
+        };
         self.mounts.replace(path, &mount);
         Ok(mount)
     }
 
     /// Whether the node that serves reads has the token. Every grant has rights in the token's own mount.
     pub async fn knows(&self, token: &Token) -> Result<bool, StoreError> {
-        match self.send(Method::GET, "sys/internal/ui/mounts/auth/token", Some(token), None).await {
+        match self
+            .send(
+                Method::GET,
+                "sys/internal/ui/mounts/auth/token",
+                Some(token),
+                None,
+            )
+            .await
+        {
             Err(StoreError::Denied) => Ok(false),
             reply => reply.map(|_| true),
         }
     }
 
     /// Nothing for a path outside `part`. The mount's type is checked first, since a read can mint credentials.
-    pub async fn read_secret(&self, token: &Token, path: &str, part: Part) -> Result<Option<Reading>, ReadError> {
-        let mut mount = match self.mounts.find(path).filter(|mount| mount.check(path).is_ok()) {
+    pub async fn read_secret(
+        &self,
+        token: &Token,
+        path: &str,
+        part: Part,
+    ) -> Result<Option<Reading>, ReadError> {
+        let mut mount = match self
+            .mounts
+            .find(path)
+            .filter(|mount| mount.check(path).is_ok())
+        {
             Some(mount) => mount,
             None => self.mount_of(token, path).await?,
         };
         mount.check(path)?;
         let is_dynamic = matches!(mount.kind, MountKind::Other(_));
-        if part == if is_dynamic { Part::KeyValue } else { Part::Dynamic } {
+        if part
+            == if is_dynamic {
+                Part::KeyValue
+            } else {
+                Part::Dynamic
+            }
+        {
             return Ok(None);
         }
         let issued_at = Timestamp::now().as_second();
@@ -139,6 +177,10 @@ impl Store {
             mount = self.mount_of(token, path).await?;
             mount.check(path)?;
         }
-        Ok(Some(reply.into_reading(path.to_owned(), &mount.kind, issued_at)?))
+        Ok(Some(reply.into_reading(
+            path.to_owned(),
+            &mount.kind,
+            issued_at,
+        )?))
     }
 }

@@ -26,12 +26,23 @@ impl Lifecycle {
         let (name, scopes) = (&container.name, || annotations.scopes(&container.name));
         let exec_mode = scopes().find_map(|scope| scope.exec_mode).unwrap_or(false);
         let is_a_step = container.restart_policy.as_deref() != Some("Always")
-            && pod.init_containers.iter().flatten().any(|init| init.name == *name);
+            && pod
+                .init_containers
+                .iter()
+                .flatten()
+                .any(|init| init.name == *name);
         // As every Job's pod does.
-        let runs_to_completion = pod.restart_policy.as_deref().is_some_and(|policy| policy != "Always");
+        let runs_to_completion = pod
+            .restart_policy
+            .as_deref()
+            .is_some_and(|policy| policy != "Always");
         // The pod's own setting is meant for its servers, and a signal would end a migration.
         let asked = scopes()
-            .take(if is_a_step { usize::from(annotations.scoped.contains_key(name)) } else { 2 })
+            .take(if is_a_step {
+                usize::from(annotations.scoped.contains_key(name))
+            } else {
+                2
+            })
             .find_map(|it| it.rotation);
         let rotation = match asked {
             Some(rotation @ (Rotation::Restart | Rotation::Signal)) if exec_mode => bail!(
@@ -48,10 +59,14 @@ impl Lifecycle {
             warnings.push(format!("{name} is signalled after a change, but its variables cannot change. Set {FILES}, or {ROTATION}: restart."));
         }
         if signal.is_some() && rotation != Rotation::Signal && !is_a_step {
-            warnings.push(format!("{name} gets no rotation signal without {ROTATION}: signal."));
+            warnings.push(format!(
+                "{name} gets no rotation signal without {ROTATION}: signal."
+            ));
         }
         if exec_mode && declared::commands(container).next().is_some() {
-            warnings.push(format!("in exec mode, the exec probes and hooks of {name} run without its secrets."));
+            warnings.push(format!(
+                "in exec mode, the exec probes and hooks of {name} run without its secrets."
+            ));
         }
         Ok(Self {
             rotation,

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 /// A mesh takes over outbound traffic before its proxy runs, so an init container could not reach the broker.
 /// Each of these annotations lists ports that bypass the proxy.
-const OUTBOUND_EXCLUSIONS: [&str; 2] = ["traffic.sidecar.istio.io/excludeOutboundPorts", LINKERD_EXCLUSIONS];
+const OUTBOUND_EXCLUSIONS: [&str; 2] = [
+    "traffic.sidecar.istio.io/excludeOutboundPorts",
+    LINKERD_EXCLUSIONS,
+];
 /// Linkerd also takes this from the namespace, and a pod's own replaces it.
 const LINKERD_EXCLUSIONS: &str = "config.linkerd.io/skip-outbound-ports";
 
@@ -28,8 +31,17 @@ pub fn owns(container: &str) -> bool {
 
 /// The list with `port` in it.
 fn with_port(ports: Option<&String>, port: u16) -> String {
-    match ports.map(|ports| ports.trim().trim_end_matches(',')).filter(|ports| !ports.is_empty()) {
-        Some(ports) if ports.split(',').any(|listed| listed.trim().parse() == Ok(port)) => ports.into(),
+    match ports
+        .map(|ports| ports.trim().trim_end_matches(','))
+        .filter(|ports| !ports.is_empty())
+    {
+        Some(ports)
+            if ports
+                .split(',')
+                .any(|listed| listed.trim().parse() == Ok(port)) =>
+        {
+            ports.into()
+        }
         Some(ports) => format!("{ports},{port}"),
         None => port.to_string(),
     }

@@ -43,8 +43,18 @@ pub struct Admission {
 }
 
 impl Admission {
-    pub fn new(api: Client, namespace: &Label, settings: Settings, cluster_key: PublicKey) -> Result<Self> {
-        Ok(Self { images: Images::new(api.clone(), namespace, &settings.registries)?, api, settings, cluster_key })
+    pub fn new(
+        api: Client,
+        namespace: &Label,
+        settings: Settings,
+        cluster_key: PublicKey,
+    ) -> Result<Self> {
+        Ok(Self {
+            images: Images::new(api.clone(), namespace, &settings.registries)?,
+            api,
+            settings,
+            cluster_key,
+        })
     }
 
     /// Takes and returns an `AdmissionReview`. Whatever goes wrong is a refusal.
@@ -53,51 +63,102 @@ impl Admission {
         let mut verdict = Verdict::default();
         let outcome = timeout_at(deadline, self.review(phase, &request, &mut verdict)).await;
         let late = "admission ran out of time, most likely at an image's registry. Try again, or set the container's `command`";
-        Some(verdict.encode(&request, outcome.ok().context(late).and_then(|outcome| outcome)))
+        Some(verdict.encode(
+            &request,
+            outcome.ok().context(late).and_then(|outcome| outcome),
+        ))
     }
 
     async fn review(&self, phase: Phase, request: &Request, verdict: &mut Verdict) -> Result<()> {
-        let (namespace, resource) = (request.namespace.as_str(), request.resource.resource.as_str());
-        match (phase, resource, request.sub_resource.as_str(), request.operation.as_str()) {
-            (Phase::Mutate, "pods", "", "CREATE") => self.inject(namespace, &read(&request.object)?, verdict).await,
+        let (namespace, resource) = (
+            request.namespace.as_str(),
+            request.resource.resource.as_str(),
+        );
+        match (
+            phase,
+            resource,
+            request.sub_resource.as_str(),
+            request.operation.as_str(),
+        ) {
+            (Phase::Mutate, "pods", "", "CREATE") => {
+                self.inject(namespace, &read(&request.object)?, verdict)
+                    .await
+            }
             (Phase::Mutate, ..) => Ok(()),
-            (_, "pods", "", "CREATE") => self.check_injected(namespace, &read(&request.object)?, verdict).await,
+            (_, "pods", "", "CREATE") => {
+                self.check_injected(namespace, &read(&request.object)?, verdict)
+                    .await
+            }
             (_, "pods", "" | "status", "UPDATE") => {
                 self.check_edit(&read(&request.old_object)?, &read(&request.object)?)
             }
             (_, "pods", "exec" | "attach", _) => {
-                self.check_access(namespace, &request.name, &request.sub_resource).await
+                self.check_access(namespace, &request.name, &request.sub_resource)
+                    .await
             }
             (_, "pods", "ephemeralcontainers", _) => {
                 guard::refuse_entry(namespace, &read(&request.object)?, "an ephemeral container")
             }
             (_, "pods", "binding", _) | (_, "bindings", "", _) => {
-                self.check_binding(namespace, &request.name, &read(&request.object)?).await
+                self.check_binding(namespace, &request.name, &read(&request.object)?)
+                    .await
             }
             (_, "cloudtaserconfigs", "", _) => {
                 let spec = read::<CloudTaserConfig>(&request.object)?.spec;
-                spec.check().map_err(Into::into).and(self.store_address(spec.vault_address.as_deref()).map(drop))
+                spec.check()
+                    .map_err(Into::into)
+                    .and(self.store_address(spec.vault_address.as_deref()).map(drop))
             }
-            (_, _, "", "CREATE" | "UPDATE") => self.check_workload(namespace, &request.object, verdict).await,
+            (_, _, "", "CREATE" | "UPDATE") => {
+                self.check_workload(namespace, &request.object, verdict)
+                    .await
+            }
             _ => bail!("this request is not one that the chart sends here"),
         }
     }
 
     /// Reports a mistake when the workload is applied, and not when its next pod is made.
-    async fn check_workload(&self, namespace: &str, workload: &Value, verdict: &mut Verdict) -> Result<()> {
+    async fn check_workload(
+        &self,
+        namespace: &str,
+        workload: &Value,
+        verdict: &mut Verdict,
+    ) -> Result<()> {
         let places = ["/spec/jobTemplate/spec/template", "/spec/template"];
-        let Some(template) = places.iter().find_map(|place| workload.pointer(place)) else { return Ok(()) };
+        let Some(template) = places.iter().find_map(|place| workload.pointer(place)) else {
+            return Ok(());
+        };
         let template: PodTemplateSpec = read(template)?;
-        let (metadata, spec) = (template.metadata.unwrap_or_default(), template.spec.unwrap_or_default());
-        let planned = self.plan(namespace, &metadata, &spec, Subject::Workload, &mut verdict.warnings).await?;
-        let opts_in =
-            |place: &str| workload.pointer(place).and_then(|all| all.get(INJECT)).is_some_and(|it| it == "true");
+        let (metadata, spec) = (
+            template.metadata.unwrap_or_default(),
+            template.spec.unwrap_or_default(),
+        );
+        let planned = self
+            .plan(
+                namespace,
+                &metadata,
+                &spec,
+                Subject::Workload,
+                &mut verdict.warnings,
+            )
+            .await?;
+        let opts_in = |place: &str| {
+            workload
+                .pointer(place)
+                .and_then(|all| all.get(INJECT))
+                .is_some_and(|it| it == "true")
+        };
         if planned.is_none()
-            && ["/metadata/annotations", "/spec/jobTemplate/metadata/annotations"].into_iter().any(opts_in)
+            && [
+                "/metadata/annotations",
+                "/spec/jobTemplate/metadata/annotations",
+            ]
+            .into_iter()
+            .any(opts_in)
         {
-            verdict
-                .warnings
-                .push(format!("{INJECT} is on the workload, where it does nothing. Move it into the pod template."));
+            verdict.warnings.push(format!(
+                "{INJECT} is on the workload, where it does nothing. Move it into the pod template."
+            ));
         }
         Ok(())
     }

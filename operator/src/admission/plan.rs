@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use cloudtaser_kube_api::annotations::{Annotations, CONFIG, CONTAINERS, Enforcement, FILES, INJECT, SECRET_PATHS};
+use cloudtaser_kube_api::annotations::{
+    Annotations, CONFIG, CONTAINERS, Enforcement, FILES, INJECT, SECRET_PATHS,
+};
 use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::config::{CloudTaserConfig, ConfigSpec};
 use cloudtaser_kube_api::pod::{containers, lacks_cluster_dns};
@@ -58,15 +60,23 @@ impl Admission {
         subject: Subject,
         warnings: &mut Vec<String>,
     ) -> Result<Option<Plan>> {
-        let annotations = Annotations::parse(metadata.annotations.as_ref().unwrap_or(&BTreeMap::new()))?;
+        let annotations =
+            Annotations::parse(metadata.annotations.as_ref().unwrap_or(&BTreeMap::new()))?;
         if annotations.inject != Some(true) {
             if annotations.inject.is_none() && annotations.asks_for_secrets() {
-                warnings.push(format!("no secret is delivered without the annotation {INJECT}: \"true\"."));
+                warnings.push(format!(
+                    "no secret is delivered without the annotation {INJECT}: \"true\"."
+                ));
             }
             if annotations.inject.is_none()
-                && metadata.labels.as_ref().is_some_and(|labels| labels.contains_key(INJECT))
+                && metadata
+                    .labels
+                    .as_ref()
+                    .is_some_and(|labels| labels.contains_key(INJECT))
             {
-                warnings.push(format!("{INJECT} is a label here, where it does nothing. Make it an annotation."));
+                warnings.push(format!(
+                    "{INJECT} is a label here, where it does nothing. Make it an annotation."
+                ));
             }
             return Ok(None);
         }
@@ -90,7 +100,11 @@ impl Admission {
             _ => Err(anyhow!(why)),
         };
         // Going on without a config's env-map would release every field.
-        let has_map = |container: &&Container| annotations.scopes(&container.name).any(|scope| scope.env_map.is_some());
+        let has_map = |container: &&Container| {
+            annotations
+                .scopes(&container.name)
+                .any(|scope| scope.env_map.is_some())
+        };
         let would_matter = |config: &ConfigSpec| {
             config.env_map.is_some() && !chosen.iter().all(has_map)
                 || config.vault_role.is_some() && annotations.role.is_none()
@@ -98,9 +112,14 @@ impl Admission {
                     && annotations.store_address.is_none()
                     && self.settings.direct_store().is_some()
         };
-        let (config, why_none) = match self.find_config(namespace, annotations.config.as_deref()).await? {
+        let (config, why_none) = match self
+            .find_config(namespace, annotations.config.as_deref())
+            .await?
+        {
             Config::Found(config) => (config, None),
-            Config::None(why, candidates) if annotations.config.is_some() || candidates.iter().any(would_matter) => {
+            Config::None(why, candidates)
+                if annotations.config.is_some() || candidates.iter().any(would_matter) =>
+            {
                 return unresolved(why, warnings).map(|()| Some(plan));
             }
             Config::None(why, _) => (ConfigSpec::default(), Some(why)),
@@ -113,7 +132,8 @@ impl Admission {
         let mut without_paths = Vec::new();
         for container in chosen {
             let name = &container.name;
-            let Some(selection) = select(&annotations, &config, name).with_context(|| format!("container {name}"))?
+            let Some(selection) =
+                select(&annotations, &config, name).with_context(|| format!("container {name}"))?
             else {
                 without_paths.push(name.as_str());
                 continue;
@@ -121,7 +141,13 @@ impl Admission {
             check_container(container, &selection).with_context(|| format!("container {name}"))?;
             let lifecycle = Lifecycle::of(&annotations, spec, container, &selection, warnings);
             let lifecycle = lifecycle.with_context(|| format!("container {name}"))?;
-            plan.containers.insert(name.clone(), ContainerPlan { selection, lifecycle });
+            plan.containers.insert(
+                name.clone(),
+                ContainerPlan {
+                    selection,
+                    lifecycle,
+                },
+            );
         }
         if !without_paths.is_empty() {
             let names = without_paths.join(", ");
@@ -135,7 +161,9 @@ impl Admission {
                     warnings,
                 )?;
             } else if subject == Subject::Workload {
-                warnings.push(format!("no secret goes to {names}. List the others in {CONTAINERS} to confirm that."));
+                warnings.push(format!(
+                    "no secret goes to {names}. List the others in {CONTAINERS} to confirm that."
+                ));
             }
         }
         warn_about_unnamed_config(&annotations, &plan, warnings);
@@ -152,14 +180,25 @@ impl Admission {
     /// Read live, so that a config applied a moment before its pod is found.
     async fn find_config(&self, namespace: &str, named: Option<&str>) -> Result<Config> {
         let configs = Api::<CloudTaserConfig>::namespaced(self.api.clone(), namespace);
-        let mut all = call(configs.list(&Default::default())).await.context("cannot read the CloudTaserConfigs")?.items;
+        let mut all = call(configs.list(&Default::default()))
+            .await
+            .context("cannot read the CloudTaserConfigs")?
+            .items;
         if let Some(config) = CloudTaserConfig::choose(&all, named) {
-            config.spec.check().with_context(|| format!("CloudTaserConfig {}", config.name_any()))?;
+            config
+                .spec
+                .check()
+                .with_context(|| format!("CloudTaserConfig {}", config.name_any()))?;
             return Ok(Config::Found(config.spec.clone()));
         }
         // A copy arrives without the namespace's people asking for it, so it must not change what their pods get.
         all.retain(|config| !config.is_a_copy());
-        let names = all.iter().take(10).map(ResourceExt::name_any).collect::<Vec<_>>().join(", ");
+        let names = all
+            .iter()
+            .take(10)
+            .map(ResourceExt::name_any)
+            .collect::<Vec<_>>()
+            .join(", ");
         let why = match named {
             Some(name) => format!(
                 "the namespace {namespace} has no CloudTaserConfig named {name:?}. Create it, or correct {CONFIG}"
@@ -171,14 +210,33 @@ impl Admission {
                 "the namespace has several CloudTaserConfigs ({names}) and none named default, so name one in {CONFIG}"
             ),
         };
-        Ok(Config::None(why, all.into_iter().map(|config| config.spec).collect()))
+        Ok(Config::None(
+            why,
+            all.into_iter().map(|config| config.spec).collect(),
+        ))
     }
 }
 
-fn choose<'a>(annotations: &Annotations, spec: &'a PodSpec, subject: Subject) -> Result<Vec<&'a Container>> {
-    let own: Vec<_> = containers(spec).filter(|it| !mesh::owns(&it.name) && it.name != inject::COPY_STEP).collect();
-    let is_listed = |name: &String| annotations.containers.as_ref().is_none_or(|listed| listed.contains(name));
-    for name in annotations.containers.iter().flatten().chain(annotations.scoped.keys()) {
+fn choose<'a>(
+    annotations: &Annotations,
+    spec: &'a PodSpec,
+    subject: Subject,
+) -> Result<Vec<&'a Container>> {
+    let own: Vec<_> = containers(spec)
+        .filter(|it| !mesh::owns(&it.name) && it.name != inject::COPY_STEP)
+        .collect();
+    let is_listed = |name: &String| {
+        annotations
+            .containers
+            .as_ref()
+            .is_none_or(|listed| listed.contains(name))
+    };
+    for name in annotations
+        .containers
+        .iter()
+        .flatten()
+        .chain(annotations.scoped.keys())
+    {
         ensure!(
             !mesh::owns(name),
             "{name} belongs to a service mesh, and is never injected. Take it out of the annotations"
@@ -187,36 +245,76 @@ fn choose<'a>(annotations: &Annotations, spec: &'a PodSpec, subject: Subject) ->
             is_listed(name),
             "an annotation is for the container {name}, which {CONTAINERS} does not list. Add it there"
         );
-        if subject != Subject::UnfinishedPod && !own.iter().any(|container| container.name == *name) {
-            let known = own.iter().map(|container| container.name.as_str()).collect::<Vec<_>>().join(", ");
-            bail!("an annotation names the container {name:?}, which the pod does not have. Use one of: {known}");
+        if subject != Subject::UnfinishedPod && !own.iter().any(|container| container.name == *name)
+        {
+            let known = own
+                .iter()
+                .map(|container| container.name.as_str())
+                .collect::<Vec<_>>()
+                .join(", ");
+            bail!(
+                "an annotation names the container {name:?}, which the pod does not have. Use one of: {known}"
+            );
         }
     }
-    Ok(own.into_iter().filter(|container| is_listed(&container.name)).collect())
+    Ok(own
+        .into_iter()
+        .filter(|container| is_listed(&container.name))
+        .collect())
 }
 
 /// A container's own annotation wins over the pod's, and that over the config.
-fn select(annotations: &Annotations, config: &ConfigSpec, container: &str) -> Result<Option<Selection>> {
-    let paths = annotations.scopes(container).find_map(|scope| scope.paths.clone());
-    let paths = paths.map_or_else(|| SecretPath::parse_list(&config.secret_paths.join(",")), Ok)?;
-    let env_map = annotations.scopes(container).find_map(|scope| scope.env_map.clone());
-    let env_map = env_map.map_or_else(|| Mapping::parse_list(config.env_map.as_deref().unwrap_or_default()), Ok)?;
+fn select(
+    annotations: &Annotations,
+    config: &ConfigSpec,
+    container: &str,
+) -> Result<Option<Selection>> {
+    let paths = annotations
+        .scopes(container)
+        .find_map(|scope| scope.paths.clone());
+    let paths = paths.map_or_else(
+        || SecretPath::parse_list(&config.secret_paths.join(",")),
+        Ok,
+    )?;
+    let env_map = annotations
+        .scopes(container)
+        .find_map(|scope| scope.env_map.clone());
+    let env_map = env_map.map_or_else(
+        || Mapping::parse_list(config.env_map.as_deref().unwrap_or_default()),
+        Ok,
+    )?;
     let files = files_of(annotations, container, &paths)?;
-    Ok((!paths.is_empty() || !files.is_empty()).then(|| Selection::new(paths, env_map, files)).transpose()?)
+    Ok((!paths.is_empty() || !files.is_empty())
+        .then(|| Selection::new(paths, env_map, files))
+        .transpose()?)
 }
 
 /// The pod's files never widen what was chosen for single containers, so a log shipper gets no key by accident.
-fn files_of(annotations: &Annotations, container: &str, paths: &[SecretPath]) -> Result<Vec<FileMapping>> {
+fn files_of(
+    annotations: &Annotations,
+    container: &str,
+    paths: &[SecretPath],
+) -> Result<Vec<FileMapping>> {
     let own = annotations.scoped.get(container);
     if let Some(files) = own.and_then(|own| own.files.clone()) {
         return Ok(files);
     }
-    if paths.is_empty() && annotations.scoped.values().any(|scope| scope.paths.is_some()) {
+    if paths.is_empty()
+        && annotations
+            .scoped
+            .values()
+            .any(|scope| scope.paths.is_some())
+    {
         return Ok(Vec::new());
     }
-    let (files, has_own_paths) =
-        (annotations.pod.files.clone().unwrap_or_default(), own.is_some_and(|it| it.paths.is_some()));
-    if let Some(file) = files.iter().find(|file| has_own_paths && !paths.contains(&file.path)) {
+    let (files, has_own_paths) = (
+        annotations.pod.files.clone().unwrap_or_default(),
+        own.is_some_and(|it| it.paths.is_some()),
+    );
+    if let Some(file) = files
+        .iter()
+        .find(|file| has_own_paths && !paths.contains(&file.path))
+    {
         bail!(
             "the pod's files name {}, which is not among this container's own paths. Set {FILES}.{container}, which may be empty",
             file.path
@@ -229,7 +327,12 @@ fn check_container(container: &Container, selection: &Selection) -> Result<()> {
     if wrap::is_wrapped(container) {
         return Ok(());
     }
-    if let Some(variable) = container.env.iter().flatten().find(|variable| variable.name.starts_with(SETTING_PREFIX)) {
+    if let Some(variable) = container
+        .env
+        .iter()
+        .flatten()
+        .find(|variable| variable.name.starts_with(SETTING_PREFIX))
+    {
         bail!(
             "{} is the wrapper's own setting. Remove it and use the annotations or, in a copy of an injected pod, keep the command",
             variable.name
@@ -243,8 +346,16 @@ fn check_container(container: &Container, selection: &Selection) -> Result<()> {
 fn warn_about_unnamed_config(annotations: &Annotations, plan: &Plan, warnings: &mut Vec<String>) {
     let has_paths = |name: &&String| annotations.scopes(name).any(|scope| scope.paths.is_some());
     let (own, from_config): (Vec<_>, Vec<_>) = plan.containers.keys().partition(has_paths);
-    if !own.is_empty() && !from_config.is_empty() && annotations.config.is_none() && annotations.containers.is_none() {
-        let names = from_config.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ");
+    if !own.is_empty()
+        && !from_config.is_empty()
+        && annotations.config.is_none()
+        && annotations.containers.is_none()
+    {
+        let names = from_config
+            .iter()
+            .map(|name| name.as_str())
+            .collect::<Vec<_>>()
+            .join(", ");
         warnings.push(format!(
                 "the paths of the namespace's CloudTaserConfig go to {names}. Name it in {CONFIG} to confirm that, or choose with {CONTAINERS}."
             ));
@@ -253,6 +364,9 @@ fn warn_about_unnamed_config(annotations: &Annotations, plan: &Plan, warnings: &
 
 fn warn_about_dns(spec: &PodSpec, warnings: &mut Vec<String>) {
     if lacks_cluster_dns(spec) {
-        warnings.push("the wrapper finds the broker by cluster DNS. Set dnsPolicy: ClusterFirstWithHostNet.".into());
+        warnings.push(
+            "the wrapper finds the broker by cluster DNS. Set dnsPolicy: ClusterFirstWithHostNet."
+                .into(),
+        );
     }
 }

@@ -7,14 +7,24 @@ const OS: &str = "kubernetes.io/os";
 const ARCH: &str = "kubernetes.io/arch";
 
 pub fn check(spec: &PodSpec, wrapper_platforms: &[String]) -> Result<()> {
-    if wrapper_platforms.iter().any(|platform| allows(spec, platform)) {
+    if wrapper_platforms
+        .iter()
+        .any(|platform| allows(spec, platform))
+    {
         return Ok(());
     }
     let describe = |it: &NodeSelectorRequirement| {
-        format!("{} {} {}", it.key, it.operator, it.values.clone().unwrap_or_default().join("|"))
+        format!(
+            "{} {} {}",
+            it.key,
+            it.operator,
+            it.values.clone().unwrap_or_default().join("|")
+        )
     };
-    let asked: Vec<_> =
-        alternatives(spec).iter().map(|all| all.iter().map(describe).collect::<Vec<_>>().join(" and ")).collect();
+    let asked: Vec<_> = alternatives(spec)
+        .iter()
+        .map(|all| all.iter().map(describe).collect::<Vec<_>>().join(" and "))
+        .collect();
     bail!(
         "the pod asks for a platform that has no wrapper ({}). The wrapper is built for {}: run the pod there, or add the \
          platform to the wrapper's image and to the chart's wrapper.platforms",
@@ -27,7 +37,11 @@ pub fn check(spec: &PodSpec, wrapper_platforms: &[String]) -> Result<()> {
 pub fn allows(spec: &PodSpec, platform: &str) -> bool {
     let (os, architecture) = platform.split_once('/').unwrap_or_default();
     let holds = |requirement: &NodeSelectorRequirement| {
-        let value = if requirement.key == OS { os } else { architecture };
+        let value = if requirement.key == OS {
+            os
+        } else {
+            architecture
+        };
         let listed = requirement.values.iter().flatten().any(|it| it == value);
         match requirement.operator.as_str() {
             "In" => listed,
@@ -45,12 +59,20 @@ fn alternatives(spec: &PodSpec) -> Vec<Vec<NodeSelectorRequirement>> {
         operator: "In".into(),
         values: Some(vec![value.clone()]),
     };
-    let selected = spec.node_selector.iter().flatten().map(|(key, value)| equals(key, value));
-    let always: Vec<_> = selected.chain(spec.os.iter().map(|os| equals(OS, &os.name))).collect();
-    let affinity = spec
-        .affinity
-        .as_ref()
-        .and_then(|it| it.node_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref());
+    let selected = spec
+        .node_selector
+        .iter()
+        .flatten()
+        .map(|(key, value)| equals(key, value));
+    let always: Vec<_> = selected
+        .chain(spec.os.iter().map(|os| equals(OS, &os.name)))
+        .collect();
+    let affinity = spec.affinity.as_ref().and_then(|it| {
+        it.node_affinity
+            .as_ref()?
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()
+    });
     let mut terms: Vec<_> = affinity
         .iter()
         .flat_map(|it| &it.node_selector_terms)
@@ -60,5 +82,15 @@ fn alternatives(spec: &PodSpec) -> Vec<Vec<NodeSelectorRequirement>> {
         terms.push(Vec::new());
     }
     let about_platform = |it: &NodeSelectorRequirement| [OS, ARCH].contains(&it.key.as_str());
-    terms.into_iter().map(|term| always.iter().cloned().chain(term).filter(about_platform).collect()).collect()
+    terms
+        .into_iter()
+        .map(|term| {
+            always
+                .iter()
+                .cloned()
+                .chain(term)
+                .filter(about_platform)
+                .collect()
+        })
+        .collect()
 }

@@ -21,12 +21,18 @@ impl References {
     pub fn find(container: &Container, selection: &Selection) -> Result<Self, Invalid> {
         // Without a map the secrets' names are not known yet, so any reference may be to one.
         let any = selection.env_map().is_empty();
-        let mapped: BTreeSet<&str> = selection.env_map().iter().map(|mapping| mapping.name.as_str()).collect();
+        let mapped: BTreeSet<&str> = selection
+            .env_map()
+            .iter()
+            .map(|mapping| mapping.name.as_str())
+            .collect();
         let mut derived = BTreeSet::new();
         let mut templates = Vec::new();
         for (index, variable) in container.env.iter().flatten().enumerate() {
             let pieces = Pieces::of(variable.value.as_deref().unwrap_or_default());
-            let may_hold_secret = pieces.names().any(|name| any || mapped.contains(name) || derived.contains(name));
+            let may_hold_secret = pieces
+                .names()
+                .any(|name| any || mapped.contains(name) || derived.contains(name));
             let replaces_one = derived.remove(variable.name.as_str());
             if may_hold_secret {
                 derived.insert(variable.name.as_str());
@@ -38,11 +44,19 @@ impl References {
         let probes = Vec::from_iter(declared::commands(container));
         let words = container.command.iter().chain(&container.args).flatten();
         let words = words.chain(probes.iter().flat_map(|probe| probe.expanded_words()));
-        let names: BTreeSet<&str> = words.flat_map(|word| Pieces::of(word).names().collect::<Vec<_>>()).collect();
-        if let Some(name) = names.iter().find(|name| !any && (mapped.contains(*name) || derived.contains(*name))) {
+        let names: BTreeSet<&str> = words
+            .flat_map(|word| Pieces::of(word).names().collect::<Vec<_>>())
+            .collect();
+        if let Some(name) = names
+            .iter()
+            .find(|name| !any && (mapped.contains(*name) || derived.contains(*name)))
+        {
             return Err(launch::in_arguments(name));
         }
         let unknown = names.into_iter().filter(|_| any).collect::<Vec<_>>();
-        Ok(Self { templates, argument_names: unknown.join(&SEPARATOR.to_string()) })
+        Ok(Self {
+            templates,
+            argument_names: unknown.join(&SEPARATOR.to_string()),
+        })
     }
 }

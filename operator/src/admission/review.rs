@@ -26,7 +26,8 @@ pub struct Resource {
 
 /// Whether it can safely become part of a URL.
 pub fn is_name(name: &str) -> bool {
-    name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+    name.chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
 }
 
 impl Request {
@@ -36,8 +37,10 @@ impl Request {
             request: Request,
         }
         let request = serde_json::from_slice::<Review>(review).ok()?.request;
-        let is_about_a_pod = !request.sub_resource.is_empty() || request.resource.resource == "bindings";
-        (is_name(&request.namespace) && (!is_about_a_pod || is_name(&request.name))).then_some(request)
+        let is_about_a_pod =
+            !request.sub_resource.is_empty() || request.resource.resource == "bindings";
+        (is_name(&request.namespace) && (!is_about_a_pod || is_name(&request.name)))
+            .then_some(request)
     }
 }
 
@@ -51,17 +54,21 @@ pub struct Verdict {
 impl Verdict {
     /// Sets an object's member, or inserts into an array.
     pub fn add(&mut self, path: String, value: impl Into<Value>) {
-        self.patch.push(json!({ "op": "add", "path": path, "value": value.into() }));
+        self.patch
+            .push(json!({ "op": "add", "path": path, "value": value.into() }));
     }
 
     pub fn move_to(&mut self, from: String, path: String) {
-        self.patch.push(json!({ "op": "move", "from": from, "path": path }));
+        self.patch
+            .push(json!({ "op": "move", "from": from, "path": path }));
     }
 
     /// Appends to the array at `path`, which is made if it is absent.
     pub fn append(&mut self, path: &str, exists: bool, items: Vec<Value>) {
         if exists {
-            items.into_iter().for_each(|item| self.add(format!("{path}/-"), item));
+            items
+                .into_iter()
+                .for_each(|item| self.add(format!("{path}/-"), item));
         } else if !items.is_empty() {
             self.add(path.into(), items);
         }
@@ -69,19 +76,27 @@ impl Verdict {
 
     /// Sets a key of the map at `path`, which must exist.
     pub fn set_key(&mut self, path: &str, key: &str, value: &str) {
-        self.add(format!("{path}/{}", key.replace('~', "~0").replace('/', "~1")), value);
+        self.add(
+            format!("{path}/{}", key.replace('~', "~0").replace('/', "~1")),
+            value,
+        );
     }
 
     pub fn encode(self, request: &Request, outcome: Result<()>) -> Vec<u8> {
-        let warnings: Vec<_> =
-            self.warnings.iter().map(|warning| format!("CloudTaser: {}", printable(warning))).collect();
+        let warnings: Vec<_> = self
+            .warnings
+            .iter()
+            .map(|warning| format!("CloudTaser: {}", printable(warning)))
+            .collect();
         let uid = &request.uid;
         let response = match outcome {
             Err(error) => {
                 let status = json!({ "code": 403, "message": printable(&format!("{error:#}")) });
                 json!({ "uid": uid, "allowed": false, "status": status })
             }
-            Ok(()) if self.patch.is_empty() => json!({ "uid": uid, "allowed": true, "warnings": warnings }),
+            Ok(()) if self.patch.is_empty() => {
+                json!({ "uid": uid, "allowed": true, "warnings": warnings })
+            }
             Ok(()) => {
                 let patch = BASE64.encode(Value::from(self.patch).to_string().as_bytes());
                 json!({ "uid": uid, "allowed": true, "warnings": warnings, "patchType": "JSONPatch", "patch": patch })

@@ -18,15 +18,24 @@ pub fn volume() -> Value {
 pub fn mounts(container: &Container, selection: &Selection) -> Vec<Value> {
     // A container's name has no dot.
     let mount = |folder: &str, part: String| json!({ "name": NAME, "mountPath": folder, "subPath": format!("{}.{part}", container.name) });
-    let of_files = folders(selection).into_iter().zip(1..).map(|(folder, number)| mount(folder, format!("{number}")));
-    [mount(FOLDER, "run".into())].into_iter().chain(of_files).collect()
+    let of_files = folders(selection)
+        .into_iter()
+        .zip(1..)
+        .map(|(folder, number)| mount(folder, format!("{number}")));
+    [mount(FOLDER, "run".into())]
+        .into_iter()
+        .chain(of_files)
+        .collect()
 }
 
 pub fn check_folders(container: &Container, selection: &Selection) -> Result<()> {
     for folder in folders(selection) {
         FileMapping::check_folder(folder)?;
-        if let Some(mount) =
-            container.volume_mounts.iter().flatten().find(|it| it.mount_path.trim_end_matches('/') == folder)
+        if let Some(mount) = container
+            .volume_mounts
+            .iter()
+            .flatten()
+            .find(|it| it.mount_path.trim_end_matches('/') == folder)
         {
             bail!(
                 "the volume {} is mounted at {folder}, where secret files go. Remove that mount, or use another folder",
@@ -38,5 +47,9 @@ pub fn check_folders(container: &Container, selection: &Selection) -> Result<()>
 }
 
 fn folders(selection: &Selection) -> BTreeSet<&str> {
-    selection.files().iter().map(|file| file.folder_and_name().0).collect()
+    selection
+        .files()
+        .iter()
+        .map(|file| file.folder_and_name().0)
+        .collect()
 }

@@ -18,9 +18,18 @@ use crate::registry::Inspected;
 
 /// Another injector may have put its own wrapper in front of ours.
 pub fn is_wrapped(container: &Container) -> bool {
-    let has_settings =
-        container.env.iter().flatten().any(|it| it.name.strip_prefix(SETTING_PREFIX) == Some(launch::BROKER));
-    has_settings && container.command.iter().chain(&container.args).flatten().any(|word| word == WRAPPER)
+    let has_settings = container
+        .env
+        .iter()
+        .flatten()
+        .any(|it| it.name.strip_prefix(SETTING_PREFIX) == Some(launch::BROKER));
+    has_settings
+        && container
+            .command
+            .iter()
+            .chain(&container.args)
+            .flatten()
+            .any(|word| word == WRAPPER)
 }
 
 pub enum Entrypoint {
@@ -57,13 +66,18 @@ impl Admission {
         plan: &Plan,
         verdict: &mut Verdict,
     ) -> Result<()> {
-        let Target { path, container, own } = target;
+        let Target {
+            path,
+            container,
+            own,
+        } = target;
         let settings = self.settings_for(container, own, plan);
         if is_wrapped(container) {
             // A pod made from a copy of an injected one gets the settings of today's annotations.
             for (index, variable) in container.env.iter().flatten().enumerate() {
-                if let Some(value) =
-                    settings.get(&variable.name).filter(|it| **it != variable.value.as_deref().unwrap_or_default())
+                if let Some(value) = settings
+                    .get(&variable.name)
+                    .filter(|it| **it != variable.value.as_deref().unwrap_or_default())
                 {
                     verdict.add(format!("{path}/env/{index}/value"), value.as_str());
                 }
@@ -71,18 +85,30 @@ impl Admission {
             return Ok(());
         }
 
-        let own_arguments = container.args.clone().filter(|arguments| !arguments.is_empty());
+        let own_arguments = container
+            .args
+            .clone()
+            .filter(|arguments| !arguments.is_empty());
         let is_from_node = matches!(image, Entrypoint::FromNode);
         let words = match image {
             Entrypoint::Replaced | Entrypoint::FromNode => {
-                [container.command.clone(), own_arguments].into_iter().flatten().flatten().collect::<Vec<_>>()
+                [container.command.clone(), own_arguments]
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .collect::<Vec<_>>()
             }
             Entrypoint::FromRegistry(image) => {
                 verdict.add(format!("{path}/image"), image.pinned);
                 verdict.warnings.extend(image.warning);
                 // The kubelet expands `$(NAME)` in a pod's words, and never in an image's.
-                let escaped = |words: &[String]| words.iter().map(|word| escape(word)).collect::<Vec<_>>();
-                [escaped(&image.entrypoint), own_arguments.unwrap_or_else(|| escaped(&image.cmd))].concat()
+                let escaped =
+                    |words: &[String]| words.iter().map(|word| escape(word)).collect::<Vec<_>>();
+                [
+                    escaped(&image.entrypoint),
+                    own_arguments.unwrap_or_else(|| escaped(&image.cmd)),
+                ]
+                .concat()
             }
         };
         ensure!(
@@ -97,13 +123,22 @@ impl Admission {
         for (index, template) in references.templates.iter().rev() {
             verdict.add(
                 format!("{path}/env/{index}"),
-                variable(&format!("{SETTING_PREFIX}{}{index}", launch::TEMPLATE), template),
+                variable(
+                    &format!("{SETTING_PREFIX}{}{index}", launch::TEMPLATE),
+                    template,
+                ),
             );
         }
-        let mut variables: Vec<_> = settings.iter().map(|(name, value)| variable(name, value)).collect();
-        variables.extend(
-            is_from_node.then(|| variable(&format!("{SETTING_PREFIX}{}", launch::ENTRYPOINT), launch::OF_THE_IMAGE)),
-        );
+        let mut variables: Vec<_> = settings
+            .iter()
+            .map(|(name, value)| variable(name, value))
+            .collect();
+        variables.extend(is_from_node.then(|| {
+            variable(
+                &format!("{SETTING_PREFIX}{}", launch::ENTRYPOINT),
+                launch::OF_THE_IMAGE,
+            )
+        }));
         if !references.argument_names.is_empty() {
             variables.push(variable(
                 &format!("{SETTING_PREFIX}{}", launch::ARGUMENT_NAMES),
@@ -111,8 +146,10 @@ impl Admission {
             ));
         }
         for command in target.declared() {
-            variables
-                .push(variable(&format!("{SETTING_PREFIX}{}{}", launch::DECLARED, command.name), &command.setting()));
+            variables.push(variable(
+                &format!("{SETTING_PREFIX}{}{}", launch::DECLARED, command.name),
+                &command.setting(),
+            ));
             verdict.add(
                 format!("{path}/{}/exec/command", command.pointer),
                 json!([WRAPPER, launch::RUN_DECLARED, command.name]),
@@ -120,11 +157,18 @@ impl Admission {
         }
         verdict.append(&format!("{path}/env"), container.env.is_some(), variables);
         let mount = |name, folder| json!({ "name": name, "mountPath": folder, "readOnly": true });
-        let mut mounts = vec![mount(WRAPPER_VOLUME, WRAPPER_FOLDER), mount(IDENTITY_VOLUME, IDENTITY_FOLDER)];
+        let mut mounts = vec![
+            mount(WRAPPER_VOLUME, WRAPPER_FOLDER),
+            mount(IDENTITY_VOLUME, IDENTITY_FOLDER),
+        ];
         if target.writes() {
             mounts.extend(run_volume::mounts(container, &own.selection));
         }
-        verdict.append(&format!("{path}/volumeMounts"), container.volume_mounts.is_some(), mounts);
+        verdict.append(
+            &format!("{path}/volumeMounts"),
+            container.volume_mounts.is_some(),
+            mounts,
+        );
         Ok(())
     }
 
@@ -132,21 +176,48 @@ impl Admission {
     pub(super) fn settings_for(
         &self,
         container: &Container,
-        ContainerPlan { selection, lifecycle }: &ContainerPlan,
+        ContainerPlan {
+            selection,
+            lifecycle,
+        }: &ContainerPlan,
         plan: &Plan,
     ) -> BTreeMap<String, String> {
         let listed = |entries: Vec<String>| entries.join(",");
         let settings = [
-            (launch::BROKER, format!("{}:{}", self.settings.service, self.settings.broker_port)),
-            (launch::CLUSTER_KEY_FILE, format!("{IDENTITY_FOLDER}/cluster-key")),
+            (
+                launch::BROKER,
+                format!("{}:{}", self.settings.service, self.settings.broker_port),
+            ),
+            (
+                launch::CLUSTER_KEY_FILE,
+                format!("{IDENTITY_FOLDER}/cluster-key"),
+            ),
             (launch::TOKEN_FILE, format!("{IDENTITY_FOLDER}/token")),
             (launch::CONTAINER, container.name.clone()),
-            (launch::SECRET_PATHS, listed(selection.paths().iter().map(ToString::to_string).collect())),
-            (launch::ENV_MAP, listed(selection.env_map().iter().map(ToString::to_string).collect())),
-            (launch::FILES, listed(selection.files().iter().map(ToString::to_string).collect())),
+            (
+                launch::SECRET_PATHS,
+                listed(selection.paths().iter().map(ToString::to_string).collect()),
+            ),
+            (
+                launch::ENV_MAP,
+                listed(
+                    selection
+                        .env_map()
+                        .iter()
+                        .map(ToString::to_string)
+                        .collect(),
+                ),
+            ),
+            (
+                launch::FILES,
+                listed(selection.files().iter().map(ToString::to_string).collect()),
+            ),
             (launch::RUN_FOLDER, run_volume::FOLDER.into()),
             (launch::ROTATION, lifecycle.rotation.as_str().into()),
-            (launch::ROTATION_SIGNAL, lifecycle.signal.clone().unwrap_or_default()),
+            (
+                launch::ROTATION_SIGNAL,
+                lifecycle.signal.clone().unwrap_or_default(),
+            ),
             (launch::EXEC_MODE, lifecycle.exec_mode.to_string()),
             (
                 launch::INTERPOSER,
@@ -156,15 +227,30 @@ impl Admission {
                     String::new()
                 },
             ),
-            (launch::ROLE, plan.role.as_ref().map(ToString::to_string).unwrap_or_default()),
-            (launch::START_DEADLINE, plan.start_deadline.clone().unwrap_or_default()),
+            (
+                launch::ROLE,
+                plan.role
+                    .as_ref()
+                    .map(ToString::to_string)
+                    .unwrap_or_default(),
+            ),
+            (
+                launch::START_DEADLINE,
+                plan.start_deadline.clone().unwrap_or_default(),
+            ),
             (
                 launch::TERMINATION_LOG,
-                container.termination_message_path.clone().unwrap_or("/dev/termination-log".into()),
+                container
+                    .termination_message_path
+                    .clone()
+                    .unwrap_or("/dev/termination-log".into()),
             ),
         ];
 
-        let store = self.settings.direct_store().map(|_| (launch::STORE_ADDRESS, plan.store_address.clone()));
+        let store = self
+            .settings
+            .direct_store()
+            .map(|_| (launch::STORE_ADDRESS, plan.store_address.clone()));
         settings
             .into_iter()
             .chain(store)

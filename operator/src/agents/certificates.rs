@@ -36,8 +36,17 @@ pub struct Issuer {
 }
 
 impl Issuer {
-    pub fn new(api: kube::Client, namespace: &Label, client: Arc<Client>, lifetime: Duration) -> Self {
-        let agent_name = client.server_name.as_ref().map(|name| name.to_str().into()).unwrap_or_default();
+    pub fn new(
+        api: kube::Client,
+        namespace: &Label,
+        client: Arc<Client>,
+        lifetime: Duration,
+    ) -> Self {
+        let agent_name = client
+            .server_name
+            .as_ref()
+            .map(|name| name.to_str().into())
+            .unwrap_or_default();
         Self {
             secrets: Api::namespaced(api, namespace.as_str()),
             client,
@@ -53,23 +62,50 @@ impl Issuer {
             if let Some(error) = outcome.as_ref().err().filter(|error| !is_conflict(error)) {
                 tracing::warn!("cannot issue the agents' certificates yet: {error:#}");
             }
-            sleep(if outcome.is_ok() { (self.lifetime / 20).min(MAX_INTERVAL) } else { RETRY }).await;
+            sleep(if outcome.is_ok() {
+                (self.lifetime / 20).min(MAX_INTERVAL)
+            } else {
+                RETRY
+            })
+            .await;
         }
     }
 
     pub async fn round(&mut self) -> Result<()> {
         let [operator, agent] = &mut self.known;
         let mut sides = [
-            Entry { key: "operator.json", name: "cloudtaser-operator", usage: ClientAuth, known: operator },
-            Entry { key: "agent.json", name: &self.agent_name, usage: ServerAuth, known: agent },
+            Entry {
+                key: "operator.json",
+                name: "cloudtaser-operator",
+                usage: ClientAuth,
+                known: operator,
+            },
+            Entry {
+                key: "agent.json",
+                name: &self.agent_name,
+                usage: ServerAuth,
+                known: agent,
+            },
         ];
         renew(&self.secrets, BOTH_SIDES, self.lifetime, &mut sides).await?;
 
         let now = Timestamp::now();
         let files = agent.presented_to(operator, now)?;
-        let files = files.entries().map(|(name, content)| (name.into(), ByteString(content.into()))).collect();
-        save(&self.secrets, FOR_AGENTS, call(self.secrets.get_opt(FOR_AGENTS)).await?.unwrap_or_default(), files)
-            .await?;
-        self.client.credentials.set(operator.presented_to(agent, now)?)
+        let files = files
+            .entries()
+            .map(|(name, content)| (name.into(), ByteString(content.into())))
+            .collect();
+        save(
+            &self.secrets,
+            FOR_AGENTS,
+            call(self.secrets.get_opt(FOR_AGENTS))
+                .await?
+                .unwrap_or_default(),
+            files,
+        )
+        .await?;
+        self.client
+            .credentials
+            .set(operator.presented_to(agent, now)?)
     }
 }

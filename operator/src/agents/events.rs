@@ -17,19 +17,38 @@ pub async fn record(api: &Client, node: &str, attempt: &Attempt) {
     };
     let involved_object = match &attempt.target {
         // The namespace becomes part of a URL, and a node may be hostile.
-        Target::Container { namespace, pod, pod_uid, .. }
-            if namespace.parse::<cloudtaser_protocol::Label>().is_ok() =>
-        {
-            ObjectReference { namespace: Some(namespace.clone()), ..about("Pod", pod, pod_uid) }
-        }
+        Target::Container {
+            namespace,
+            pod,
+            pod_uid,
+            ..
+        } if namespace.parse::<cloudtaser_protocol::Label>().is_ok() => ObjectReference {
+            namespace: Some(namespace.clone()),
+            ..about("Pod", pod, pod_uid)
+        },
         // As the kubelet does, so that `kubectl describe node` shows it.
         _ => about("Node", node, node),
     };
-    let reason = if attempt.denied { "MemoryAccessDenied" } else { "MemoryAccessAudited" };
+    let reason = if attempt.denied {
+        "MemoryAccessDenied"
+    } else {
+        "MemoryAccessAudited"
+    };
     let event = Event {
-        metadata: ObjectMeta { generate_name: Some("cloudtaser-attempt.".into()), ..ObjectMeta::default() },
-        source: Some(EventSource { component: Some("cloudtaser-node-agent".into()), host: Some(node.into()) }),
-        ..events::event(involved_object, ("Warning", reason), &attempt.to_string(), Some(Time(attempt.time)))
+        metadata: ObjectMeta {
+            generate_name: Some("cloudtaser-attempt.".into()),
+            ..ObjectMeta::default()
+        },
+        source: Some(EventSource {
+            component: Some("cloudtaser-node-agent".into()),
+            host: Some(node.into()),
+        }),
+        ..events::event(
+            involved_object,
+            ("Warning", reason),
+            &attempt.to_string(),
+            Some(Time(attempt.time)),
+        )
     };
     if let Err(error) = events::write(api, &event).await {
         tracing::warn!("cannot write an Event for an attempt on {node}: {error}");

@@ -26,20 +26,34 @@ pub fn client(settings: &AgentSettings) -> Result<Arc<Client>> {
         Some(folder) => Credentials::from_folder(folder, Pem::client_config)?,
         None => Credentials::to_be_set(Pem::client_config),
     };
-    let server_name = settings.server_name.clone().map(TryInto::try_into).transpose();
-    Ok(Arc::new(Client { credentials, server_name: server_name.context("mtls.serverName is not a DNS name")? }))
+    let server_name = settings
+        .server_name
+        .clone()
+        .map(TryInto::try_into)
+        .transpose();
+    Ok(Arc::new(Client {
+        credentials,
+        server_name: server_name.context("mtls.serverName is not a DNS name")?,
+    }))
 }
 
 /// Pins outlive a DaemonSet, so each agent is told before the chart goes. One that cannot be told does not stop that.
 pub async fn retire_all(api: &kube::Client, client: &Client) -> Result<()> {
     let nodes = call(Api::<CloudTaserNode>::all(api.clone()).list(&Default::default())).await?;
     let retire = |node: CloudTaserNode| async move {
-        let Some(address) = node.address() else { return };
+        let Some(address) = node.address() else {
+            return;
+        };
         match client.retire(address).await {
             Ok(()) => say!("{}: the agent has removed its pins", node.name_any()),
-            Err(fault) => note!("{}: {fault}. Its pins last until it reboots", node.name_any()),
+            Err(fault) => note!(
+                "{}: {fault}. Its pins last until it reboots",
+                node.name_any()
+            ),
         }
     };
-    stream::iter(nodes).for_each_concurrent(CONCURRENCY, retire).await;
+    stream::iter(nodes)
+        .for_each_concurrent(CONCURRENCY, retire)
+        .await;
     Ok(())
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::Result;
 use cloudtaser_control::{Client, Fault, MAX_ATTEMPTS_PER_CALL, Status};
 use cloudtaser_kube_api::node::{
-    AGENT_CONNECTED, CloudTaserNode, NodeSpec, NodeStatus, READY, STARTUP_TAINT, UNREADY_LABEL, Vector,
+    AGENT_CONNECTED, CloudTaserNode, NodeSpec, NodeStatus, READY, STARTUP_TAINT, UNREADY_LABEL,
+    Vector,
 };
 use cloudtaser_kube_api::{call, condition};
 use futures::{StreamExt, stream};
@@ -34,10 +35,19 @@ pub struct Nodes {
 
 impl Nodes {
     pub async fn run(self) {
-        let labels = Vec::from_iter(self.settings.node_selector.iter().map(|(key, value)| format!("{key}={value}")));
-        let of_pool = watcher::Config::default().labels(&labels.join(",")).page_size(100);
+        let labels = Vec::from_iter(
+            self.settings
+                .node_selector
+                .iter()
+                .map(|(key, value)| format!("{key}={value}")),
+        );
+        let of_pool = watcher::Config::default()
+            .labels(&labels.join(","))
+            .page_size(100);
         let (pool, writer) = reflector::store();
-        let changes = watcher(Api::<Node>::all(self.api.clone()), of_pool).default_backoff().modify(keep_what_is_used);
+        let changes = watcher(Api::<Node>::all(self.api.clone()), of_pool)
+            .default_backoff()
+            .modify(keep_what_is_used);
         let mut changes = pin!(changes.reflect(writer));
         let follow = async {
             while let Some(change) = changes.next().await {
@@ -58,21 +68,35 @@ impl Nodes {
 
     async fn round(&self, pool: Vec<Arc<Node>>) -> Result<()> {
         let listed = call(self.resources().list(&Default::default())).await?;
-        let mut resources: BTreeMap<_, _> = listed.into_iter().map(|it| (it.name_any(), it)).collect();
-        let pairs: Vec<_> = pool.into_iter().map(|node| (resources.remove(&node.name_any()), node)).collect();
+        let mut resources: BTreeMap<_, _> =
+            listed.into_iter().map(|it| (it.name_any(), it)).collect();
+        let pairs: Vec<_> = pool
+            .into_iter()
+            .map(|node| (resources.remove(&node.name_any()), node))
+            .collect();
         let check = |(resource, node): (_, Arc<Node>)| async move {
             if let Err(error) = self.check(&node, resource).await {
                 tracing::warn!("cannot update the node {}: {error:#}", node.name_any());
             }
         };
-        stream::iter(pairs).for_each_concurrent(CONCURRENCY, check).await;
+        stream::iter(pairs)
+            .for_each_concurrent(CONCURRENCY, check)
+            .await;
 
         // These have left the pool, or not joined it yet. An address that someone wrote is kept.
         for (name, mut resource) in resources {
             if resource.spec.address.is_none() {
                 call(self.resources().delete(&name, &DeleteParams::default())).await?;
-            } else if resource.status.replace(NodeStatus::default()).is_some_and(|it| it != NodeStatus::default()) {
-                call(self.resources().replace_status(&name, &PostParams::default(), &resource)).await?;
+            } else if resource
+                .status
+                .replace(NodeStatus::default())
+                .is_some_and(|it| it != NodeStatus::default())
+            {
+                call(
+                    self.resources()
+                        .replace_status(&name, &PostParams::default(), &resource),
+                )
+                .await?;
             }
         }
         Ok(())
@@ -82,7 +106,13 @@ impl Nodes {
         let (name, options) = (node.name_any(), PostParams::default());
         let mut resource = match resource {
             Some(resource) => resource,
-            None => call(self.resources().create(&options, &CloudTaserNode::new(&name, NodeSpec::default()))).await?,
+            None => {
+                call(
+                    self.resources()
+                        .create(&options, &CloudTaserNode::new(&name, NodeSpec::default())),
+                )
+                .await?
+            }
         };
         let address = self.address_of(node, &resource.spec);
         let answer = match &address {
@@ -90,13 +120,23 @@ impl Nodes {
             Err(why) => Err(Fault::Unreachable(why.clone())),
         };
         let (address, connected) = (address.ok(), answer.is_ok());
-        let status = NodeStatus { address: address.map(|it| it.to_string()), ..self.describe(answer, &resource) };
+        let status = NodeStatus {
+            address: address.map(|it| it.to_string()),
+            ..self.describe(answer, &resource)
+        };
         if resource.status.replace(status.clone()) != Some(status) {
             call(self.resources().replace_status(&name, &options, &resource)).await?;
         }
         self.steer(node, resource.is_ready().is_ok()).await?;
         if let Some(address) = address.filter(|_| connected) {
-            for attempt in self.client.attempts(address).await.unwrap_or_default().iter().take(MAX_ATTEMPTS_PER_CALL) {
+            for attempt in self
+                .client
+                .attempts(address)
+                .await
+                .unwrap_or_default()
+                .iter()
+                .take(MAX_ATTEMPTS_PER_CALL)
+            {
                 events::record(&self.api, &name, attempt).await;
             }
         }
@@ -104,33 +144,75 @@ impl Nodes {
     }
 
     fn address_of(&self, node: &Node, spec: &NodeSpec) -> Result<SocketAddr, String> {
-        let on_usual_port = |text: &str| text.parse().ok().map(|ip: IpAddr| SocketAddr::new(ip, self.settings.port));
+        let on_usual_port = |text: &str| {
+            text.parse()
+                .ok()
+                .map(|ip: IpAddr| SocketAddr::new(ip, self.settings.port))
+        };
         if let Some(given) = spec.address.as_deref().map(str::trim) {
-            return given.parse().ok().or_else(|| on_usual_port(given)).ok_or("spec.address is not an IP:PORT".into());
+            return given
+                .parse()
+                .ok()
+                .or_else(|| on_usual_port(given))
+                .ok_or("spec.address is not an IP:PORT".into());
         }
-        let mut own = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        let own = own.find(|it| it.type_ == "InternalIP").and_then(|it| on_usual_port(&it.address));
+        let mut own = node
+            .status
+            .iter()
+            .flat_map(|status| status.addresses.iter().flatten());
+        let own = own
+            .find(|it| it.type_ == "InternalIP")
+            .and_then(|it| on_usual_port(&it.address));
         own.ok_or("the node has no InternalIP yet. Wait, or set spec.address".into())
     }
 
     fn describe(&self, answer: Result<Status, Fault>, resource: &CloudTaserNode) -> NodeStatus {
         let (connected, ready) = match &answer {
-            Ok(status) => {
-                (("Authenticated", "Each side has verified the other's certificate.".into()), self.readiness(status))
-            }
-            Err(fault @ Fault::Tls(_)) => (("TLSHandshakeFailed", fault.to_string()), Err(fault.to_string())),
+            Ok(status) => (
+                (
+                    "Authenticated",
+                    "Each side has verified the other's certificate.".into(),
+                ),
+                self.readiness(status),
+            ),
+            Err(fault @ Fault::Tls(_)) => (
+                ("TLSHandshakeFailed", fault.to_string()),
+                Err(fault.to_string()),
+            ),
             Err(fault) => {
-                let message = format!("{fault}. Its log says why, such as a kernel without BPF LSM");
+                let message =
+                    format!("{fault}. Its log says why, such as a kernel without BPF LSM");
                 (("Unreachable", message.clone()), Err(message))
             }
         };
-        let before = resource.status.as_ref().map(|status| status.conditions.as_slice()).unwrap_or_default();
+        let before = resource
+            .status
+            .as_ref()
+            .map(|status| status.conditions.as_slice())
+            .unwrap_or_default();
         let is_ready = ready.is_ok();
         let conditions = vec![
-            condition(AGENT_CONNECTED, answer.is_ok(), connected, &resource.metadata, before),
-            condition(READY, is_ready, ready.unwrap_or_else(|why| ("AgentNotReady", why)), &resource.metadata, before),
+            condition(
+                AGENT_CONNECTED,
+                answer.is_ok(),
+                connected,
+                &resource.metadata,
+                before,
+            ),
+            condition(
+                READY,
+                is_ready,
+                ready.unwrap_or_else(|why| ("AgentNotReady", why)),
+                &resource.metadata,
+                before,
+            ),
         ];
-        let Ok(status) = answer else { return NodeStatus { conditions, ..NodeStatus::default() } };
+        let Ok(status) = answer else {
+            return NodeStatus {
+                conditions,
+                ..NodeStatus::default()
+            };
+        };
         let vector = |it: cloudtaser_control::VectorStatus| Vector {
             name: it.name,
             state: format!("{:?}", it.state).to_lowercase(),
@@ -156,7 +238,10 @@ impl Nodes {
         } else if status.enforced {
             Ok(("Enforced", "Protected pods can run here.".into()))
         } else if status.mode == "enforce" {
-            Ok(("GapsTolerated", format!("Pods run here, and do not count as enforced: {fault}")))
+            Ok((
+                "GapsTolerated",
+                format!("Pods run here, and do not count as enforced: {fault}"),
+            ))
         } else if self.settings.enforce {
             Err("its agent only audits, and the chart has ebpf.enforceMode=true".into())
         } else {
@@ -166,8 +251,15 @@ impl Nodes {
 
     /// The operator never adds the taint: that would keep every pod off a node, and not only protected ones.
     async fn steer(&self, node: &Node, ready: bool) -> Result<()> {
-        let mut taints = node.spec.as_ref().and_then(|spec| spec.taints.clone()).unwrap_or_default();
-        let lifted = taints.extract_if(.., |taint| ready && taint.key == STARTUP_TAINT).count() > 0;
+        let mut taints = node
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.taints.clone())
+            .unwrap_or_default();
+        let lifted = taints
+            .extract_if(.., |taint| ready && taint.key == STARTUP_TAINT)
+            .count()
+            > 0;
         if !lifted && ready != node.labels().contains_key(UNREADY_LABEL) {
             return Ok(());
         }
@@ -196,7 +288,10 @@ impl Nodes {
 /// Most of a node is its list of images.
 fn keep_what_is_used(node: &mut Node) {
     (node.metadata.managed_fields, node.metadata.annotations) = (None, None);
-    node.metadata.labels.iter_mut().for_each(|labels| labels.retain(|key, _| key == UNREADY_LABEL));
+    node.metadata
+        .labels
+        .iter_mut()
+        .for_each(|labels| labels.retain(|key, _| key == UNREADY_LABEL));
     let addresses = node.status.take().and_then(|status| status.addresses);
     node.status.get_or_insert_default().addresses = addresses;
 }

@@ -36,15 +36,32 @@ async fn renew(
 ) -> Result<(), CallError> {
     let key_set = public_document(api, SIGNING_KEYS).await?.to_string();
     let is_young = proved_at.elapsed().as_secs() < PROOF_SECONDS.unsigned_abs() / 2;
-    if is_young && offer.borrow().as_ref().is_some_and(|it| it.key_set == key_set) {
+    if is_young
+        && offer
+            .borrow()
+            .as_ref()
+            .is_some_and(|it| it.key_set == key_set)
+    {
         return Ok(());
     }
     let audiences = vec![signing_keys::audience(&key_set)];
-    let spec = TokenRequestSpec { audiences, expiration_seconds: Some(PROOF_SECONDS), bound_object_ref: None };
+    let spec = TokenRequestSpec {
+        audiences,
+        expiration_seconds: Some(PROOF_SECONDS),
+        bound_object_ref: None,
+    };
     let accounts = Api::<ServiceAccount>::namespaced(api.clone(), namespace.as_str());
-    let request = TokenRequest { spec, ..TokenRequest::default() };
-    let issued = call(accounts.create_token_request(OPERATOR_ACCOUNT, &Default::default(), &request)).await?;
+    let request = TokenRequest {
+        spec,
+        ..TokenRequest::default()
+    };
+    let issued =
+        call(accounts.create_token_request(OPERATOR_ACCOUNT, &Default::default(), &request))
+            .await?;
     *proved_at = Instant::now();
-    offer.send_replace(Some(KeyOffer { key_set, proof: issued.status.map(|status| status.token.into()) }));
+    offer.send_replace(Some(KeyOffer {
+        key_set,
+        proof: issued.status.map(|status| status.token.into()),
+    }));
     Ok(())
 }

@@ -48,8 +48,10 @@ pub struct LinkController {
 
 impl LinkController {
     pub fn new(api: Client, name: Label, key: SecretKey, direct: Option<DirectStore>) -> Self {
-        let starting =
-            Reason::ApiServerUnavailable.refuse("the operator has not read its CloudTaserLink yet", "Read its log.");
+        let starting = Reason::ApiServerUnavailable.refuse(
+            "the operator has not read its CloudTaserLink yet",
+            "Read its log.",
+        );
         let (offered, offer) = watch::channel(None);
         let mut _tasks = JoinSet::new();
         let store_health = direct.map(|store| store_health::follow(store, &mut _tasks));
@@ -81,7 +83,8 @@ impl LinkController {
     /// Every replica keeps an uplink, and the leader writes the status. While the API server is away, the uplink
     /// stays as it is.
     pub async fn run(mut self, mut leading: watch::Receiver<bool>) {
-        let mut updates = pin!(watch_object(self.links.clone(), self.name.as_str()).default_backoff());
+        let mut updates =
+            pin!(watch_object(self.links.clone(), self.name.as_str()).default_backoff());
         // Nothing until the first answer, then whether the object exists.
         let mut seen: Option<Option<CloudTaserLink>> = None;
         loop {
@@ -89,9 +92,14 @@ impl LinkController {
                 self.apply(link.as_ref());
             }
             let uplink = self.uplink.borrow().clone();
-            let mut report = uplink.as_ref().map_or_else(status::without_uplink, |uplink| uplink.report());
+            let mut report = uplink
+                .as_ref()
+                .map_or_else(status::without_uplink, |uplink| uplink.report());
             if let Some(health) = &mut self.store_health {
-                report.ready = health.borrow_and_update().clone().map(|()| status::NO_PORT_NEEDED);
+                report.ready = health
+                    .borrow_and_update()
+                    .clone()
+                    .map(|()| status::NO_PORT_NEEDED);
             }
             let mut unsaved = false;
             if self.ready.send_replace(report.ready.clone()) != report.ready {
@@ -137,7 +145,8 @@ impl LinkController {
         }
         let uplink = self.read_binding(&spec).map(|binding| {
             let accepted = link.and_then(|link| link.status.as_ref()?.accepted.as_ref());
-            let accepted = accepted.filter(|accepted| accepted.introduction == binding.introduction_key.to_string());
+            let accepted = accepted
+                .filter(|accepted| accepted.introduction == binding.introduction_key.to_string());
             Uplink::new(
                 self.key.clone(),
                 binding,
@@ -151,17 +160,20 @@ impl LinkController {
     }
 
     fn read_binding(&self, spec: &LinkSpec) -> Result<Binding, Refusal> {
-        let introduce = |words: &str| format!("On the EU host: cloudtaser-cli source introduce {words}");
+        let introduce =
+            |words: &str| format!("On the EU host: cloudtaser-cli source introduce {words}");
         let text = spec.binding.as_deref();
-        let text =
-            text.ok_or_else(|| Reason::NotIntroduced.refuse("this cluster is not introduced yet", introduce("NAME")))?;
+        let text = text.ok_or_else(|| {
+            Reason::NotIntroduced.refuse("this cluster is not introduced yet", introduce("NAME"))
+        })?;
         let binding = Binding::from_text(text)
             .map_err(|error| Reason::BindingInvalid.refuse(error, introduce("NAME --replace")))?;
         if binding.identity.key != self.key.public() {
             let next_step = introduce(&format!("{} --replace", binding.cluster));
-            return Err(
-                Reason::BindingInvalid.refuse("the binding is for another cluster key than this cluster's", next_step)
-            );
+            return Err(Reason::BindingInvalid.refuse(
+                "the binding is for another cluster key than this cluster's",
+                next_step,
+            ));
         }
         Ok(binding)
     }
@@ -175,15 +187,39 @@ impl LinkController {
     ) -> Result<(), CallError> {
         let (name, options) = (self.name.as_str(), PostParams::default());
         let Some(link) = link else {
-            return call(self.links.create(&options, &CloudTaserLink::new(name, LinkSpec::default()))).await.map(drop);
+            return call(
+                self.links
+                    .create(&options, &CloudTaserLink::new(name, LinkSpec::default())),
+            )
+            .await
+            .map(drop);
         };
-        let offered =
-            self.offer.borrow().as_ref().map(|offer| cloudtaser_protocol::signing_keys::fingerprint(&offer.key_set));
-        let mut status = status::describe(link, self.key.public(), uplink, report, &offered.unwrap_or_default());
-        status.conditions.retain(|condition| self.store_health.is_none() || condition.type_ == READY);
+        let offered = self
+            .offer
+            .borrow()
+            .as_ref()
+            .map(|offer| cloudtaser_protocol::signing_keys::fingerprint(&offer.key_set));
+        let mut status = status::describe(
+            link,
+            self.key.public(),
+            uplink,
+            report,
+            &offered.unwrap_or_default(),
+        );
+        status
+            .conditions
+            .retain(|condition| self.store_health.is_none() || condition.type_ == READY);
         let status = Some(status);
         if status != link.status {
-            *link = call(self.links.replace_status(name, &options, &CloudTaserLink { status, ..link.clone() })).await?;
+            *link = call(self.links.replace_status(
+                name,
+                &options,
+                &CloudTaserLink {
+                    status,
+                    ..link.clone()
+                },
+            ))
+            .await?;
             sleep(WRITE_PAUSE).await;
         }
         Ok(())

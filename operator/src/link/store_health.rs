@@ -11,7 +11,9 @@ use tokio::task::JoinSet;
 const INTERVAL: Duration = Duration::from_secs(5);
 
 pub fn follow(store: DirectStore, tasks: &mut JoinSet<()>) -> watch::Receiver<Result<(), Refusal>> {
-    let (found, health) = watch::channel(Err(Reason::StoreUnavailable.refuse("the store has not answered yet", "")));
+    let (found, health) = watch::channel(Err(
+        Reason::StoreUnavailable.refuse("the store has not answered yet", "")
+    ));
     tasks.spawn(async move {
         while found.send(check_health(&store).await).is_ok() {
             tokio::time::sleep(INTERVAL).await;

@@ -39,19 +39,34 @@ struct Entry {
 impl Keyring {
     pub fn new(api: Client, namespace: &Label, settings: &Registries) -> Self {
         let own = Some(settings.credentials_secret.clone()).filter(|name| !name.is_empty());
-        Self { api, own: own.map(|name| (namespace.to_string(), name)), read_pull_secrets: settings.read_pull_secrets }
+        Self {
+            api,
+            own: own.map(|name| (namespace.to_string(), name)),
+            read_pull_secrets: settings.read_pull_secrets,
+        }
     }
 
     /// Also returns notes on the pull secrets that could not be used, for the message if nothing works.
-    pub async fn for_image(&self, image: &ImageName, namespace: &str, pod: &PodSpec) -> (Vec<Credential>, String) {
+    pub async fn for_image(
+        &self,
+        image: &ImageName,
+        namespace: &str,
+        pod: &PodSpec,
+    ) -> (Vec<Credential>, String) {
         let mut names = Vec::new();
         if self.read_pull_secrets {
             // Kubernetes copies the account's into a pod only if the pod has none of its own.
             let accounts = Api::<ServiceAccount>::namespaced(self.api.clone(), namespace);
             let account =
-                call(accounts.get(pod.service_account_name.as_deref().unwrap_or("default"))).await.unwrap_or_default();
-            for secret in
-                pod.image_pull_secrets.iter().chain(&account.image_pull_secrets).flatten().take(MAX_PULL_SECRETS)
+                call(accounts.get(pod.service_account_name.as_deref().unwrap_or("default")))
+                    .await
+                    .unwrap_or_default();
+            for secret in pod
+                .image_pull_secrets
+                .iter()
+                .chain(&account.image_pull_secrets)
+                .flatten()
+                .take(MAX_PULL_SECRETS)
             {
                 let place = (namespace.to_owned(), secret.name.clone());
                 // The API server does not check these names, and each becomes part of a URL.
@@ -63,12 +78,18 @@ impl Keyring {
         names.extend(self.own.clone());
 
         let (mut credentials, mut notes) = (Vec::new(), String::new());
-        let reads: Vec<_> = names.iter().map(|(namespace, name)| self.read(namespace, name)).collect();
+        let reads: Vec<_> = names
+            .iter()
+            .map(|(namespace, name)| self.read(namespace, name))
+            .collect();
         for (entries, (_, name)) in join_all(reads).await.into_iter().zip(&names) {
             match entries {
                 Ok(entries) => {
                     // The longest of two patterns that fit comes first.
-                    let fitting = entries.into_iter().rev().filter(|(pattern, _)| fits(pattern, image));
+                    let fitting = entries
+                        .into_iter()
+                        .rev()
+                        .filter(|(pattern, _)| fits(pattern, image));
                     credentials.extend(fitting.filter_map(|(_, entry)| entry.credential()));
                 }
                 Err(why) => notes += &format!("; the pull secret {name} {why}"),
@@ -79,17 +100,28 @@ impl Keyring {
         (credentials, notes)
     }
 
-    async fn read(&self, namespace: &str, name: &str) -> Result<BTreeMap<String, Entry>, &'static str> {
+    async fn read(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<BTreeMap<String, Entry>, &'static str> {
         #[derive(Deserialize)]
         struct DockerConfig {
             auths: BTreeMap<String, Entry>,
         }
 
-        let secret = call(Api::<core::Secret>::namespaced(self.api.clone(), namespace).get_opt(name)).await;
-        let data = secret.map_err(|_| "cannot be read")?.ok_or("does not exist")?.data.unwrap_or_default();
+        let secret =
+            call(Api::<core::Secret>::namespaced(self.api.clone(), namespace).get_opt(name)).await;
+        let data = secret
+            .map_err(|_| "cannot be read")?
+            .ok_or("does not exist")?
+            .data
+            .unwrap_or_default();
         let text = |key| data.get(key).map(|bytes| String::from_utf8_lossy(&bytes.0));
         let entries = match (text(".dockerconfigjson"), text(".dockercfg")) {
-            (Some(config), _) => serde_json::from_str(trim(&config)).map(|config: DockerConfig| config.auths).ok(),
+            (Some(config), _) => serde_json::from_str(trim(&config))
+                .map(|config: DockerConfig| config.auths)
+                .ok(),
             (None, legacy) => legacy.and_then(|config| serde_json::from_str(trim(&config)).ok()),
         };
         entries.ok_or("is not a Docker configuration")

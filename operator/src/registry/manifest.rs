@@ -56,16 +56,31 @@ pub async fn read_image(
     wanted: &Wanted<'_>,
     suiting: &[String],
 ) -> Result<Image, Fault> {
-    let (top, digest) = repository.document::<Manifest>("manifests", name.reference()).await?;
+    let (top, digest) = repository
+        .document::<Manifest>("manifests", name.reference())
+        .await?;
     let Some(index) = top.manifests else {
-        return Ok(Image { digest, commands: [read_command(repository.clone(), top).await?].into() });
+        return Ok(Image {
+            digest,
+            commands: [read_command(repository.clone(), top).await?].into(),
+        });
     };
     // Attestations stand in an index as the platform unknown/unknown.
     let usable = |platform: &str| platform.starts_with("linux/") && (wanted.allows)(platform);
-    let mut entries: Vec<_> =
-        index.iter().filter_map(|entry| Some((entry.platform.as_ref()?.name(), &entry.digest))).collect();
-    let has_wrapper = entries.iter().any(|(platform, _)| suiting.contains(platform));
-    entries.retain(|(platform, _)| if has_wrapper { suiting.contains(platform) } else { usable(platform) });
+    let mut entries: Vec<_> = index
+        .iter()
+        .filter_map(|entry| Some((entry.platform.as_ref()?.name(), &entry.digest)))
+        .collect();
+    let has_wrapper = entries
+        .iter()
+        .any(|(platform, _)| suiting.contains(platform));
+    entries.retain(|(platform, _)| {
+        if has_wrapper {
+            suiting.contains(platform)
+        } else {
+            usable(platform)
+        }
+    });
     entries.truncate(MAX_PLATFORMS);
     let mut reads = Vec::new();
     for (platform, digest) in entries {
@@ -75,11 +90,17 @@ pub async fn read_image(
             Ok::<_, Fault>((platform, read_command(repository, manifest).await?.1))
         });
     }
-    Ok(Image { digest, commands: try_join_all(reads).await?.into_iter().collect() })
+    Ok(Image {
+        digest,
+        commands: try_join_all(reads).await?.into_iter().collect(),
+    })
 }
 
 /// Returns the image's platform too.
-async fn read_command(mut repository: Repository<'_>, manifest: Manifest) -> Result<(String, Command), Fault> {
+async fn read_command(
+    mut repository: Repository<'_>,
+    manifest: Manifest,
+) -> Result<(String, Command), Fault> {
     #[derive(Deserialize)]
     struct Config {
         #[serde(flatten)]
@@ -87,13 +108,25 @@ async fn read_command(mut repository: Repository<'_>, manifest: Manifest) -> Res
         config: Option<Command>,
     }
 
-    let digest = manifest.config.context("its manifest is not a container image's")?.digest;
+    let digest = manifest
+        .config
+        .context("its manifest is not a container image's")?
+        .digest;
     let (config, _) = repository.document::<Config>("blobs", &digest).await?;
     let command = config.config.unwrap_or_default();
-    if command.entrypoint.iter().chain(&command.cmd).flatten().map(|word| word.len() + 24).sum::<usize>()
+    if command
+        .entrypoint
+        .iter()
+        .chain(&command.cmd)
+        .flatten()
+        .map(|word| word.len() + 24)
+        .sum::<usize>()
         > MAX_COMMAND_BYTES
     {
-        return Err(anyhow!("its ENTRYPOINT and CMD are over the limit of {MAX_COMMAND_BYTES} bytes").into());
+        return Err(anyhow!(
+            "its ENTRYPOINT and CMD are over the limit of {MAX_COMMAND_BYTES} bytes"
+        )
+        .into());
     }
     Ok((config.platform.name(), command))
 }

@@ -55,23 +55,47 @@ pub struct Images {
 
 impl Images {
     pub fn new(api: kube::Client, namespace: &Label, settings: &Registries) -> Result<Self> {
-        let (http, keyring) = (client::http_client(&settings.ca_cert)?, Keyring::new(api, namespace, settings));
-        Ok(Self { http, mirrors: settings.mirrors.clone(), keyring, cache: Mutex::default() })
+        let (http, keyring) = (
+            client::http_client(&settings.ca_cert)?,
+            Keyring::new(api, namespace, settings),
+        );
+        Ok(Self {
+            http,
+            mirrors: settings.mirrors.clone(),
+            keyring,
+            cache: Mutex::default(),
+        })
     }
 
     pub async fn inspect(&self, wanted: &Wanted<'_>) -> Result<Inspected> {
         let name = ImageName::parse(wanted.image)?;
-        let suiting: Vec<_> = wanted.preferred.iter().filter(|platform| (wanted.allows)(platform)).cloned().collect();
-        let key = format!("{} {} {}", wanted.namespace, wanted.image, suiting.join(" "));
+        let suiting: Vec<_> = wanted
+            .preferred
+            .iter()
+            .filter(|platform| (wanted.allows)(platform))
+            .cloned()
+            .collect();
+        let key = format!(
+            "{} {} {}",
+            wanted.namespace,
+            wanted.image,
+            suiting.join(" ")
+        );
         let known = self.cache.lock().get(&key).cloned();
         let mut warning = None;
         let image = match known {
             Some(known) if name.digest.is_some() => known,
-            known => match (self.fetch(&name, wanted, &suiting, known.clone()).await, known) {
+            known => match (
+                self.fetch(&name, wanted, &suiting, known.clone()).await,
+                known,
+            ) {
                 (Ok(image), _) => image,
                 // Nodes may well have the image, so an outage of the registry need not stop its pods.
                 (Err(Fault::Unreachable(why)), Some(known)) => {
-                    warning = Some(format!("{why}, so {} is taken as it was last seen.", wanted.image));
+                    warning = Some(format!(
+                        "{why}, so {} is taken as it was last seen.",
+                        wanted.image
+                    ));
                     known
                 }
                 (Err(fault), _) => bail!(fault),
@@ -83,14 +107,26 @@ impl Images {
         }
         cache.insert(key, image.clone());
 
-        let platforms = image.commands.keys().cloned().collect::<Vec<_>>().join(", ");
-        let command =
-            image.commands.values().next().context("it has no image for a platform that the pod can run on")?;
+        let platforms = image
+            .commands
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+            .join(", ");
+        let command = image
+            .commands
+            .values()
+            .next()
+            .context("it has no image for a platform that the pod can run on")?;
         ensure!(
             image.commands.values().all(|other| other == command),
             "its entrypoint differs between {platforms}, and the pod has no nodeSelector for kubernetes.io/arch"
         );
-        if !image.commands.keys().any(|platform| suiting.contains(platform)) {
+        if !image
+            .commands
+            .keys()
+            .any(|platform| suiting.contains(platform))
+        {
             let built = wanted.preferred.join(", ");
             warning = Some(format!(
                 "{} is only for {platforms}, and the wrapper only for {built}. The pod will not start.",
@@ -104,7 +140,11 @@ impl Images {
                 format!("{}@{}", wanted.image, image.digest)
             },
             // An image clears an inherited ENTRYPOINT with one empty word.
-            entrypoint: command.entrypoint.clone().filter(|words| *words != [""]).unwrap_or_default(),
+            entrypoint: command
+                .entrypoint
+                .clone()
+                .filter(|words| *words != [""])
+                .unwrap_or_default(),
             cmd: command.cmd.clone().unwrap_or_default(),
             warning,
         })
@@ -118,7 +158,10 @@ impl Images {
         suiting: &[String],
         known: Option<Arc<Image>>,
     ) -> Result<Arc<Image>, Fault> {
-        let (credentials, notes) = self.keyring.for_image(name, wanted.namespace, wanted.pod).await;
+        let (credentials, notes) = self
+            .keyring
+            .for_image(name, wanted.namespace, wanted.pod)
+            .await;
         let tried = credentials.len();
         for credential in credentials.into_iter().map(Some).chain([None]) {
             let mut repository = Repository::new(&self.http, name, &self.mirrors, credential);
@@ -129,14 +172,19 @@ impl Images {
                 {
                     return Ok(known.clone());
                 }
-                read_image(&mut repository, name, wanted, suiting).await.map(Arc::new)
+                read_image(&mut repository, name, wanted, suiting)
+                    .await
+                    .map(Arc::new)
             };
             match attempt.await {
                 Err(Fault::Denied) => {}
                 outcome => return outcome,
             }
         }
-        let why = anyhow!("{} has no such image, or denies it (credentials tried: {tried}{notes})", name.registry);
+        let why = anyhow!(
+            "{} has no such image, or denies it (credentials tried: {tried}{notes})",
+            name.registry
+        );
         Err(Fault::Other(why))
     }
 }

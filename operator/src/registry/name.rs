@@ -15,16 +15,26 @@ pub struct ImageName {
 
 impl ImageName {
     pub fn parse(image: &str) -> Result<Self> {
-        let (rest, digest) = image.split_once('@').map_or((image, None), |(rest, digest)| (rest, Some(digest)));
-        let (name, tag) = rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((rest, "latest"));
+        let (rest, digest) = image
+            .split_once('@')
+            .map_or((image, None), |(rest, digest)| (rest, Some(digest)));
+        let (name, tag) = rest
+            .rsplit_once(':')
+            .filter(|(_, tag)| !tag.contains('/'))
+            .unwrap_or((rest, "latest"));
         let is_host = |first: &str| first.contains(['.', ':']) || first == "localhost";
-        let (registry, repository) =
-            name.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or((DOCKER_HUB, name));
+        let (registry, repository) = name
+            .split_once('/')
+            .filter(|(first, _)| is_host(first))
+            .unwrap_or((DOCKER_HUB, name));
         let registry = canonical_host(registry);
 
         // Each part goes into a URL.
         let made_of = |text: &str, others: &str| {
-            !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+            !text.is_empty()
+                && text
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || others.contains(c))
         };
         let is_part = |part: &str| made_of(part, "._-") && !part.starts_with('.');
         let valid = image.len() <= 512
@@ -32,7 +42,11 @@ impl ImageName {
             && repository.split('/').chain([tag]).all(is_part)
             && digest.is_none_or(is_digest);
         ensure!(valid, "that is not a valid image name");
-        let library = if registry == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
+        let library = if registry == DOCKER_HUB && !repository.contains('/') {
+            "library/"
+        } else {
+            ""
+        };
         Ok(Self {
             registry: registry.into(),
             repository: format!("{library}{repository}"),
@@ -48,11 +62,16 @@ impl ImageName {
 }
 
 pub fn canonical_host(host: &str) -> &str {
-    if ["index.docker.io", "registry-1.docker.io"].contains(&host) { DOCKER_HUB } else { host }
+    if ["index.docker.io", "registry-1.docker.io"].contains(&host) {
+        DOCKER_HUB
+    } else {
+        host
+    }
 }
 
 pub fn is_digest(text: &str) -> bool {
-    text.strip_prefix("sha256:").is_some_and(|hash| hash.len() == 64 && hash.chars().all(|c| c.is_ascii_hexdigit()))
+    text.strip_prefix("sha256:")
+        .is_some_and(|hash| hash.len() == 64 && hash.chars().all(|c| c.is_ascii_hexdigit()))
 }
 
 #[cfg(test)]

@@ -4,12 +4,22 @@ use super::name::{ImageName, canonical_host};
 
 /// The kubelet's rule: the same port, each label of the host equal or matched by a `*`, and the path a prefix.
 pub fn fits(pattern: &str, image: &ImageName) -> bool {
-    let pattern = pattern.trim_start_matches("https://").trim_start_matches("http://");
+    let pattern = pattern
+        .trim_start_matches("https://")
+        .trim_start_matches("http://");
     let (host, path) = pattern.split_once('/').unwrap_or((pattern, ""));
-    let path = ["v1/", "v2/"].iter().find_map(|version| path.strip_prefix(version)).unwrap_or(path);
-    let ((host, port), (wanted_host, wanted_port)) = (split_port(canonical_host(host)), split_port(&image.registry));
+    let path = ["v1/", "v2/"]
+        .iter()
+        .find_map(|version| path.strip_prefix(version))
+        .unwrap_or(path);
+    let ((host, port), (wanted_host, wanted_port)) = (
+        split_port(canonical_host(host)),
+        split_port(&image.registry),
+    );
     let label_fits = |(pattern, label): (&str, &str)| match pattern.split_once('*') {
-        Some((start, end)) => label.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+        Some((start, end)) => label
+            .strip_prefix(start)
+            .is_some_and(|rest| rest.ends_with(end)),
         None => pattern == label,
     };
     port == wanted_port
@@ -38,7 +48,11 @@ mod tests {
             ("reg.example.eu", "reg.example.eu:5000/app", false),
             ("docker.io", "quay.example/app", false),
         ] {
-            assert_eq!(fits(pattern, &ImageName::parse(image).unwrap()), expected, "{pattern} {image}");
+            assert_eq!(
+                fits(pattern, &ImageName::parse(image).unwrap()),
+                expected,
+                "{pattern} {image}"
+            );
         }
     }
 }

@@ -23,16 +23,32 @@ pub struct Configuration {
 
 impl Configuration {
     pub fn both(api: &Client) -> [Self; 2] {
-        ["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"].map(|kind| {
-            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk("admissionregistration.k8s.io", "v1", kind));
-            Self { api: Api::all_with(api.clone(), &resource), kind }
+        [
+            "MutatingWebhookConfiguration",
+            "ValidatingWebhookConfiguration",
+        ]
+        .map(|kind| {
+            let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(
+                "admissionregistration.k8s.io",
+                "v1",
+                kind,
+            ));
+            Self {
+                api: Api::all_with(api.clone(), &resource),
+                kind,
+            }
         })
     }
 
     /// One that is absent is never made again, or it would outlive `helm uninstall`.
     pub async fn read(&self) -> Result<DynamicObject> {
         let live = call(self.api.get_opt(NAME)).await?;
-        live.with_context(|| format!("the {} {NAME} is absent, and `helm upgrade` makes it", self.kind))
+        live.with_context(|| {
+            format!(
+                "the {} {NAME} is absent, and `helm upgrade` makes it",
+                self.kind
+            )
+        })
     }
 
     pub async fn restore(
@@ -41,18 +57,33 @@ impl Configuration {
         rendered: &BTreeMap<String, String>,
         bundle: &str,
     ) -> Result<()> {
-        let rendered =
-            rendered.get(self.kind).with_context(|| format!("the chart's ConfigMap has no {}", self.kind))?;
+        let rendered = rendered
+            .get(self.kind)
+            .with_context(|| format!("the chart's ConfigMap has no {}", self.kind))?;
         let rendered: Vec<Webhook> = serde_json::from_str(rendered)?;
         let before: Vec<Webhook> =
-            serde_json::from_value(live.data.get("webhooks").cloned().unwrap_or_default()).unwrap_or_default();
-        let after: Vec<_> = rendered.into_iter().map(|webhook| restored(webhook, &before, bundle)).collect();
-        let options = PostParams { field_manager: Some(MANAGER.into()), ..PostParams::default() };
+            serde_json::from_value(live.data.get("webhooks").cloned().unwrap_or_default())
+                .unwrap_or_default();
+        let after: Vec<_> = rendered
+            .into_iter()
+            .map(|webhook| restored(webhook, &before, bundle))
+            .collect();
+        let options = PostParams {
+            field_manager: Some(MANAGER.into()),
+            ..PostParams::default()
+        };
         if after != before {
-            let without_trust =
-                |list: &[Webhook]| list.iter().cloned().map(|it| with_trust(it, "")).collect::<Vec<_>>();
+            let without_trust = |list: &[Webhook]| {
+                list.iter()
+                    .cloned()
+                    .map(|it| with_trust(it, ""))
+                    .collect::<Vec<_>>()
+            };
             if without_trust(&after) != without_trust(&before) {
-                tracing::warn!("the {} {NAME} differs from the chart's, and is being restored", self.kind);
+                tracing::warn!(
+                    "the {} {NAME} differs from the chart's, and is being restored",
+                    self.kind
+                );
             }
             live.data = json!({ "webhooks": after });
             live = call(self.api.replace(NAME, &options, &live)).await?;
@@ -62,7 +93,10 @@ impl Configuration {
         // fields up. The installer is the manager that also holds the labels.
         let managers = live.metadata.managed_fields.get_or_insert_default();
         let is_editor = |entry: &mut ManagedFieldsEntry| {
-            let holds_labels = entry.fields_v1.as_ref().is_some_and(|fields| fields.0.get("f:metadata").is_some());
+            let holds_labels = entry
+                .fields_v1
+                .as_ref()
+                .is_some_and(|fields| fields.0.get("f:metadata").is_some());
             entry.operation.as_deref() == Some("Update") && !holds_labels
         };
         // An empty list would mean "leave them as they are".
@@ -74,7 +108,11 @@ impl Configuration {
 }
 
 fn restored(rendered: Webhook, live: &[Webhook], bundle: &str) -> Webhook {
-    let mut webhook = live.iter().find(|it| it.get("name") == rendered.get("name")).cloned().unwrap_or_default();
+    let mut webhook = live
+        .iter()
+        .find(|it| it.get("name") == rendered.get("name"))
+        .cloned()
+        .unwrap_or_default();
     for (field, value) in rendered {
         let value = match webhook.get(&field) {
             Some(live) if field.ends_with("Selector") => restored_selector(&value, live),
@@ -88,20 +126,40 @@ fn restored(rendered: Webhook, live: &[Webhook], bundle: &str) -> Webhook {
 /// A cloud may add terms that exempt its own namespaces, as AKS does, and would only put them back. Those stay, in
 /// their order. Any other change could switch the webhook off for everyone.
 fn restored_selector(rendered: &Value, live: &Value) -> Value {
-    let terms =
-        |selector: &Value| selector.get("matchExpressions").and_then(Value::as_array).cloned().unwrap_or_default();
+    let terms = |selector: &Value| {
+        selector
+            .get("matchExpressions")
+            .and_then(Value::as_array)
+            .cloned()
+            .unwrap_or_default()
+    };
     let is_exemption = |term: &Value| {
         let text = |field| term.get(field).and_then(Value::as_str).unwrap_or_default();
-        matches!(text("operator"), "NotIn" | "DoesNotExist") && !text("key").contains("cloudtaser.io/")
+        matches!(text("operator"), "NotIn" | "DoesNotExist")
+            && !text("key").contains("cloudtaser.io/")
     };
     let ours = terms(rendered);
-    let kept: Vec<_> = terms(live).into_iter().filter(|term| ours.contains(term) || is_exemption(term)).collect();
-    let all: Vec<_> = ours.iter().filter(|term| !kept.contains(term)).chain(&kept).collect();
-    if all.is_empty() { json!({}) } else { json!({ "matchExpressions": all }) }
+    let kept: Vec<_> = terms(live)
+        .into_iter()
+        .filter(|term| ours.contains(term) || is_exemption(term))
+        .collect();
+    let all: Vec<_> = ours
+        .iter()
+        .filter(|term| !kept.contains(term))
+        .chain(&kept)
+        .collect();
+    if all.is_empty() {
+        json!({})
+    } else {
+        json!({ "matchExpressions": all })
+    }
 }
 
 fn with_trust(mut webhook: Webhook, bundle: &str) -> Webhook {
-    if let Some(client) = webhook.get_mut("clientConfig").and_then(Value::as_object_mut) {
+    if let Some(client) = webhook
+        .get_mut("clientConfig")
+        .and_then(Value::as_object_mut)
+    {
         client.insert("caBundle".into(), BASE64.encode(bundle.as_bytes()).into());
     }
     webhook

@@ -78,8 +78,13 @@ impl Keeper {
     }
 
     pub async fn run(mut self) {
-        let watch = |it: &Configuration| watch_object(it.api.clone(), configuration::NAME).default_backoff().boxed();
-        let mut edits = pin!(stream::select_all(self.configurations.iter().map(watch)).ready_chunks(64));
+        let watch = |it: &Configuration| {
+            watch_object(it.api.clone(), configuration::NAME)
+                .default_backoff()
+                .boxed()
+        };
+        let mut edits =
+            pin!(stream::select_all(self.configurations.iter().map(watch)).ready_chunks(64));
         loop {
             let pause = match self.round().await {
                 Ok(()) => (self.certificates.time_left(Timestamp::now()) / 10).min(MAX_INTERVAL),
@@ -104,11 +109,21 @@ impl Keeper {
         for configuration in &self.configurations {
             live.push(configuration.read().await?);
         }
-        let rendered = call(self.config_maps.get(CONFIG_MAP)).await?.data.unwrap_or_default();
-        let own = Entry { key: SECRET_ENTRY, name: &self.service, usage: ServerAuth, known: &mut self.certificates };
+        let rendered = call(self.config_maps.get(CONFIG_MAP))
+            .await?
+            .data
+            .unwrap_or_default();
+        let own = Entry {
+            key: SECRET_ENTRY,
+            name: &self.service,
+            usage: ServerAuth,
+            known: &mut self.certificates,
+        };
         renew(&self.secrets, SECRET, self.lifetime, &mut [own]).await?;
         for (configuration, live) in self.configurations.iter().zip(live) {
-            configuration.restore(live, &rendered, &self.certificates.bundle()).await?;
+            configuration
+                .restore(live, &rendered, &self.certificates.bundle())
+                .await?;
         }
         self.serve_trusted()
     }
@@ -117,9 +132,20 @@ impl Keeper {
     fn serve_trusted(&mut self) -> Result<()> {
         let settle = (self.certificates.time_left(Timestamp::now()) / 4).min(MAX_SETTLE);
         let all = self.certificates.all();
-        self.published =
-            all.iter().map(|it| (it.pem.clone(), *self.published.get(&it.pem).unwrap_or(&Instant::now()))).collect();
-        let settled = all.iter().rfind(|it| self.published.get(&it.pem).is_some_and(|since| since.elapsed() >= settle));
+        self.published = all
+            .iter()
+            .map(|it| {
+                (
+                    it.pem.clone(),
+                    *self.published.get(&it.pem).unwrap_or(&Instant::now()),
+                )
+            })
+            .collect();
+        let settled = all.iter().rfind(|it| {
+            self.published
+                .get(&it.pem)
+                .is_some_and(|since| since.elapsed() >= settle)
+        });
         let chosen = settled.or(all.first()).context("there is no certificate")?;
         if self.served.as_ref() != Some(&chosen.pem) {
             self.serving.send_replace(Some(chosen.server_config()?));

@@ -49,19 +49,32 @@ pub async fn serve(
     admission: Arc<Admission>,
     traffic: Arc<Traffic>,
 ) {
-    let server = Arc::new(Server { admission, body_budget: Semaphore::new(BODY_BUDGET_BYTES), traffic });
+    let server = Arc::new(Server {
+        admission,
+        body_budget: Semaphore::new(BODY_BUDGET_BYTES),
+        traffic,
+    });
     let places = Lobby::new(MAX_CONNECTIONS);
     let strangers = Lobby::new(MAX_STRANGERS);
     loop {
         let (socket, from) = listen::accept(&listener).await;
-        let (Some(tls), Some(guest)) = (certificate.borrow().clone(), strangers.enter(from.ip())) else { continue };
+        let (Some(tls), Some(guest)) = (certificate.borrow().clone(), strangers.enter(from.ip()))
+        else {
+            continue;
+        };
         let (server, places) = (server.clone(), places.clone());
         tokio::spawn(async move {
             _ = socket.set_nodelay(true);
-            let stream =
-                guest.greet(HANDSHAKE_TIMEOUT, async { TlsAcceptor::from(tls).accept(socket).await.ok() }).await?;
+            let stream = guest
+                .greet(HANDSHAKE_TIMEOUT, async {
+                    TlsAcceptor::from(tls).accept(socket).await.ok()
+                })
+                .await?;
             // Any pod can finish a handshake, so a crowd of idle ones must give way too.
-            places.enter(from.ip())?.greet(Duration::MAX, server.connection(stream)).await
+            places
+                .enter(from.ip())?
+                .greet(Duration::MAX, server.connection(stream))
+                .await
         });
     }
 }
@@ -69,13 +82,19 @@ pub async fn serve(
 impl Server {
     async fn connection(&self, stream: TlsStream<TcpStream>) -> Option<()> {
         let service = service_fn(|request| async {
-            let (status, body) =
-                self.respond(request).await.map_or_else(|status| (status, Vec::new()), |body| (StatusCode::OK, body));
+            let (status, body) = self
+                .respond(request)
+                .await
+                .map_or_else(|status| (status, Vec::new()), |body| (StatusCode::OK, body));
             let mut response = Response::new(Full::new(Bytes::from(body)));
             *response.status_mut() = status;
-            response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
             if self.traffic.is_draining() {
-                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                response
+                    .headers_mut()
+                    .insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
         });
@@ -97,21 +116,50 @@ impl Server {
         self.traffic.count(self.review(phase, request)).await
     }
 
-    async fn review(&self, phase: Phase, request: Request<Incoming>) -> Result<Vec<u8>, StatusCode> {
+    async fn review(
+        &self,
+        phase: Phase,
+        request: Request<Incoming>,
+    ) -> Result<Vec<u8>, StatusCode> {
         // The API server says how long it will wait. Answering just before that gets our reason to the user.
-        let waits =
-            request.uri().query().and_then(|query| humantime::parse_duration(query.strip_prefix("timeout=")?).ok());
-        let deadline = Instant::now() + waits.unwrap_or(DEFAULT_TIMEOUT).min(Duration::from_secs(30)).mul_f32(0.85);
+        let waits = request
+            .uri()
+            .query()
+            .and_then(|query| humantime::parse_duration(query.strip_prefix("timeout=")?).ok());
+        let deadline = Instant::now()
+            + waits
+                .unwrap_or(DEFAULT_TIMEOUT)
+                .min(Duration::from_secs(30))
+                .mul_f32(0.85);
 
-        let announced = hyper::body::Body::size_hint(request.body()).exact().ok_or(StatusCode::LENGTH_REQUIRED)?;
-        let length = u32::try_from(announced).ok().filter(|length| *length as usize <= MAX_BODY_BYTES);
+        let announced = hyper::body::Body::size_hint(request.body())
+            .exact()
+            .ok_or(StatusCode::LENGTH_REQUIRED)?;
+        let length = u32::try_from(announced)
+            .ok()
+            .filter(|length| *length as usize <= MAX_BODY_BYTES);
         let length = length.ok_or(StatusCode::PAYLOAD_TOO_LARGE)?;
-        let share = if length as usize > USUAL_BODY_BYTES { length } else { 0 };
+        let share = if length as usize > USUAL_BODY_BYTES {
+            length
+        } else {
+            0
+        };
         let _share = timeout_at(deadline, self.body_budget.acquire_many(share))
             .await
             .map_err(|_| StatusCode::TOO_MANY_REQUESTS)?;
-        let body = timeout_at(deadline, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await;
-        let body = body.ok().and_then(Result::ok).ok_or(StatusCode::BAD_REQUEST)?.to_bytes();
-        self.admission.answer(phase, &body, deadline).await.ok_or(StatusCode::BAD_REQUEST)
+        let body = timeout_at(
+            deadline,
+            Limited::new(request.into_body(), MAX_BODY_BYTES).collect(),
+        )
+        .await;
+        let body = body
+            .ok()
+            .and_then(Result::ok)
+            .ok_or(StatusCode::BAD_REQUEST)?
+            .to_bytes();
+        self.admission
+            .answer(phase, &body, deadline)
+            .await
+            .ok_or(StatusCode::BAD_REQUEST)
     }
 }

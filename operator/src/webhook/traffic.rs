@@ -40,7 +40,9 @@ impl Traffic {
     pub async fn drain(&self) {
         self.is_draining.store(true, Ordering::Relaxed);
         let mut in_flight = self.in_flight.subscribe();
-        let quiet = async { while timeout(QUIET, in_flight.changed()).await.is_ok() || *in_flight.borrow() > 0 {} };
+        let quiet = async {
+            while timeout(QUIET, in_flight.changed()).await.is_ok() || *in_flight.borrow() > 0 {}
+        };
         _ = timeout(LONGEST_DRAIN, quiet).await;
     }
 }

@@ -41,38 +41,59 @@ impl Image {
     pub fn of_program(program: &Path, name: &str) -> Result<Self> {
         let mut layer = tar::Builder::new(Vec::new());
         layer.mode(tar::HeaderMode::Deterministic);
-        let second_build =
-            (name == "cloudtaser-wrapper").then(|| (DIRECT_WRAPPER_NAME, program.with_file_name(DIRECT_WRAPPER_NAME)));
+        let second_build = (name == "cloudtaser-wrapper").then(|| {
+            (
+                DIRECT_WRAPPER_NAME,
+                program.with_file_name(DIRECT_WRAPPER_NAME),
+            )
+        });
         for (name, file) in [(name, program.to_owned())].into_iter().chain(second_build) {
             layer.append_file(
                 name,
-                &mut File::open(&file).with_context(|| format!("cannot read {}", file.display()))?,
+                &mut File::open(&file)
+                    .with_context(|| format!("cannot read {}", file.display()))?,
             )?;
         }
         for library in shared_libraries(program)? {
             layer.append_file(library.strip_prefix("/")?, &mut File::open(&library)?)?;
         }
         let config = json!({ "Entrypoint": [format!("/{name}")], "User": USER });
-        Ok(Self { platform: host_platform(), config, layer: layer.into_inner()? })
+        Ok(Self {
+            platform: host_platform(),
+            config,
+            layer: layer.into_inner()?,
+        })
     }
 
     pub fn of_folder(root: &Path, config: Value) -> Result<Self> {
         let mut layer = tar::Builder::new(Vec::new());
         layer.follow_symlinks(false);
         layer.append_dir_all(".", root)?;
-        Ok(Self { platform: host_platform(), config, layer: layer.into_inner()? })
+        Ok(Self {
+            platform: host_platform(),
+            config,
+            layer: layer.into_inner()?,
+        })
     }
 }
 
 fn shared_libraries(program: &Path) -> Result<Vec<PathBuf>> {
-    let listing = Command::new("ldd").arg(program).output().context("cannot run ldd")?.stdout;
+    let listing = Command::new("ldd")
+        .arg(program)
+        .output()
+        .context("cannot run ldd")?
+        .stdout;
     let listing = String::from_utf8_lossy(&listing);
     ensure!(
         !listing.contains("not found"),
         "{} needs a library that this machine lacks:\n{listing}",
         program.display()
     );
-    Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect())
+    Ok(listing
+        .split_whitespace()
+        .filter(|word| word.starts_with('/'))
+        .map(PathBuf::from)
+        .collect())
 }
 
 /// Pushes the images as one index. With an index, a node of another platform fails its pull with the platform's
@@ -84,12 +105,27 @@ pub fn push(images: &[Image], name: &str, skopeo_options: &[String]) -> Result<S
     // The policy is about what may be pulled, and the source here is our own folder.
     let mut skopeo = Command::new("skopeo");
     skopeo
-        .args(["--insecure-policy", "copy", "--all", "--quiet", "--digestfile"])
+        .args([
+            "--insecure-policy",
+            "copy",
+            "--all",
+            "--quiet",
+            "--digestfile",
+        ])
         .arg(&digest_file)
         .args(skopeo_options);
-    skopeo.arg(format!("oci:{}", layout.path().display())).arg(format!("docker://{name}"));
-    let pushed = skopeo.stdin(Stdio::null()).output().context("cannot run skopeo")?;
-    ensure!(pushed.status.success(), "cannot push {name}: {}", String::from_utf8_lossy(&pushed.stderr).trim());
+    skopeo
+        .arg(format!("oci:{}", layout.path().display()))
+        .arg(format!("docker://{name}"));
+    let pushed = skopeo
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run skopeo")?;
+    ensure!(
+        pushed.status.success(),
+        "cannot push {name}: {}",
+        String::from_utf8_lossy(&pushed.stderr).trim()
+    );
     Ok(fs::read_to_string(digest_file)?)
 }
 
@@ -101,12 +137,17 @@ pub fn write_layout(images: &[Image], folder: &Path) -> Result<()> {
         let hash = HEXLOWER.encode(digest(&SHA256, bytes).as_ref());
         fs::write(blobs.join(&hash), bytes)?;
         let media_type = format!("application/vnd.oci.image.{kind}");
-        anyhow::Ok(json!({ "mediaType": media_type, "digest": format!("sha256:{hash}"), "size": bytes.len() }))
+        anyhow::Ok(
+            json!({ "mediaType": media_type, "digest": format!("sha256:{hash}"), "size": bytes.len() }),
+        )
     };
     let store_json = |kind: &str, value: Value| store(kind, value.to_string().as_bytes());
     let mut manifests = Vec::new();
     for image in images {
-        let (os, architecture) = image.platform.split_once('/').context("a platform is os/architecture")?;
+        let (os, architecture) = image
+            .platform
+            .split_once('/')
+            .context("a platform is os/architecture")?;
         let layer = store("layer.v1.tar", &image.layer)?;
         let rootfs = json!({ "type": "layers", "diff_ids": [layer.get("digest")] });
         let config = json!({ "os": os, "architecture": architecture, "config": image.config, "rootfs": rootfs });
@@ -114,15 +155,17 @@ pub fn write_layout(images: &[Image], folder: &Path) -> Result<()> {
         let media_type = "application/vnd.oci.image.manifest.v1+json";
         let manifest = json!({ "schemaVersion": 2, "mediaType": media_type, "config": config, "layers": [layer] });
         let mut entry = store_json("manifest.v1+json", manifest)?;
-        entry
-            .as_object_mut()
-            .context("no object")?
-            .insert("platform".into(), json!({ "os": os, "architecture": architecture }));
+        entry.as_object_mut().context("no object")?.insert(
+            "platform".into(),
+            json!({ "os": os, "architecture": architecture }),
+        );
         manifests.push(entry);
     }
-    let index =
-        json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests });
+    let index = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.index.v1+json", "manifests": manifests });
     let top = json!({ "schemaVersion": 2, "manifests": [store_json("index.v1+json", index)?] });
     fs::write(folder.join("index.json"), top.to_string())?;
-    Ok(fs::write(folder.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)?)
+    Ok(fs::write(
+        folder.join("oci-layout"),
+        r#"{"imageLayoutVersion":"1.0.0"}"#,
+    )?)
 }

@@ -11,7 +11,9 @@ use serde_json::json;
 
 /// Builds the images, pushes them, and prints the chart values that name them.
 #[derive(Parser)]
-#[command(override_usage = "scripts/images [--tag TAG] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json")]
+#[command(
+    override_usage = "scripts/images [--tag TAG] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
+)]
 struct Arguments {
     /// The images become REGISTRY/PREFIX/operator, …/wrapper and …/node-agent
     #[arg(value_name = "REGISTRY/PREFIX")]
@@ -33,19 +35,36 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     cloudtaser_host::daemon::main("scripts/images", async {
         let publish = |part: &str, program| -> Result<_> {
-            let (repository, tag) = (format!("{}/{part}", arguments.prefix.trim_end_matches('/')), &arguments.tag);
+            let (repository, tag) = (
+                format!("{}/{part}", arguments.prefix.trim_end_matches('/')),
+                &arguments.tag,
+            );
             let image = Image::of_program(program, &format!("cloudtaser-{part}"))?;
-            let digest = push(&[image], &format!("{repository}:{tag}"), &arguments.skopeo_options)?;
+            let digest = push(
+                &[image],
+                &format!("{repository}:{tag}"),
+                &arguments.skopeo_options,
+            )?;
             note!("Pushed {repository}:{tag}");
             Ok(json!({ "repository": repository, "tag": format!("{tag}@{digest}") }))
         };
-        let (operator, wrapper) = (publish("operator", &arguments.operator)?, publish("wrapper", &arguments.wrapper)?);
-        let agent = arguments.agent.as_ref().map(|agent| publish("node-agent", agent)).transpose()?;
+        let (operator, wrapper) = (
+            publish("operator", &arguments.operator)?,
+            publish("wrapper", &arguments.wrapper)?,
+        );
+        let agent = arguments
+            .agent
+            .as_ref()
+            .map(|agent| publish("node-agent", agent))
+            .transpose()?;
         let (wrapper, ebpf) = (
             json!({ "image": wrapper, "platforms": [host_platform()] }),
             agent.map_or(json!({}), |image| json!({ "image": image })),
         );
-        say!("{:#}", json!({ "operator": { "image": operator }, "wrapper": wrapper, "ebpf": ebpf }));
+        say!(
+            "{:#}",
+            json!({ "operator": { "image": operator }, "wrapper": wrapper, "ebpf": ebpf })
+        );
         Ok(())
     })
 }

@@ -59,13 +59,26 @@ pub fn packages(cli: &Path) -> Result<[Package; 4]> {
             shared_files: manual_and_completions(text(cli)?)?,
             ..Package::default()
         },
-        service(Part::Port, "delivers secrets from a store to CloudTaser clusters", ", cloudtaser-cli"),
-        service(Part::Relay, "carries encrypted streams between CloudTaser Ports and clusters", ""),
+        service(
+            Part::Port,
+            "delivers secrets from a store to CloudTaser clusters",
+            ", cloudtaser-cli",
+        ),
+        service(
+            Part::Relay,
+            "carries encrypted streams between CloudTaser Ports and clusters",
+            "",
+        ),
         Package {
             name: "cloudtaser-node-agent",
             description: "keeps other processes out of those that hold CloudTaser's secrets",
-            needs: format!("libc6 (>= {}), libelf1, zlib1g, systemd (>= 247)", crate::own_glibc()?),
-            unit: Some(include_str!("../../../systemd/cloudtaser-node-agent.service")),
+            needs: format!(
+                "libc6 (>= {}), libelf1, zlib1g, systemd (>= 247)",
+                crate::own_glibc()?
+            ),
+            unit: Some(include_str!(
+                "../../../systemd/cloudtaser-node-agent.service"
+            )),
             scripts: &AGENT_SCRIPTS,
             ..Package::default()
         },
@@ -78,14 +91,20 @@ fn manual_and_completions(cli: &str) -> Result<Vec<(String, Vec<u8>)>> {
     for entry in fs::read_dir(&pages)? {
         let (entry, mut packed) = (entry?, GzEncoder::new(Vec::new(), Compression::best()));
         packed.write_all(&fs::read(entry.path())?)?;
-        files.push((format!("man/man1/{}.gz", entry.file_name().display()), packed.finish()?));
+        files.push((
+            format!("man/man1/{}.gz", entry.file_name().display()),
+            packed.finish()?,
+        ));
     }
     for (shell, place) in [
         ("bash", "bash-completion/completions/cloudtaser-cli"),
         ("fish", "fish/vendor_completions.d/cloudtaser-cli.fish"),
         ("zsh", "zsh/vendor-completions/_cloudtaser-cli"),
     ] {
-        files.push((place.into(), run(&[cli, "completions", shell], "")?.as_bytes().into()));
+        files.push((
+            place.into(),
+            run(&[cli, "completions", shell], "")?.as_bytes().into(),
+        ));
     }
     files.sort();
     Ok(files)
@@ -93,19 +112,54 @@ fn manual_and_completions(cli: &str) -> Result<Vec<(String, Vec<u8>)>> {
 
 impl Package {
     pub fn write(&self, program: &[u8], stamp: &Stamp, folder: &Path) -> Result<()> {
-        let (Self { name, description, needs, unit, sysusers, scripts, shared_files }, Stamp { version, url, .. }) =
-            (self, stamp);
+        let (
+            Self {
+                name,
+                description,
+                needs,
+                unit,
+                sysusers,
+                scripts,
+                shared_files,
+            },
+            Stamp { version, url, .. },
+        ) = (self, stamp);
         let mut files: Vec<Member<'_>> = vec![
             (format!("usr/bin/{name}"), 0o755, program),
-            (format!("usr/share/doc/{name}/copyright"), 0o644, include_bytes!("../../../LICENSE")),
+            (
+                format!("usr/share/doc/{name}/copyright"),
+                0o644,
+                include_bytes!("../../../LICENSE"),
+            ),
         ];
-        files.extend(unit.map(|it| (format!("usr/lib/systemd/system/{name}.service"), 0o644, it.as_bytes())));
-        files.extend(sysusers.map(|it| (format!("usr/lib/sysusers.d/{name}.conf"), 0o644, it.as_bytes())));
-        files.extend(shared_files.iter().map(|(path, it)| (format!("usr/share/{path}"), 0o644, it.as_slice())));
-        let mut control: Vec<Member<'_>> =
-            scripts.iter().map(|(name, it)| (name.to_string(), 0o755, it.as_bytes())).collect();
+        files.extend(unit.map(|it| {
+            (
+                format!("usr/lib/systemd/system/{name}.service"),
+                0o644,
+                it.as_bytes(),
+            )
+        }));
+        files.extend(sysusers.map(|it| {
+            (
+                format!("usr/lib/sysusers.d/{name}.conf"),
+                0o644,
+                it.as_bytes(),
+            )
+        }));
+        files.extend(
+            shared_files
+                .iter()
+                .map(|(path, it)| (format!("usr/share/{path}"), 0o644, it.as_slice())),
+        );
+        let mut control: Vec<Member<'_>> = scripts
+            .iter()
+            .map(|(name, it)| (name.to_string(), 0o755, it.as_bytes()))
+            .collect();
         let architecture = cloudtaser_images::host_platform().replace("linux/", "");
-        let kilobytes = files.iter().map(|(.., content)| content.len().div_ceil(1024)).sum::<usize>();
+        let kilobytes = files
+            .iter()
+            .map(|(.., content)| content.len().div_ceil(1024))
+            .sum::<usize>();
         let fields = format!(
             "Package: {name}\nVersion: {version}\nArchitecture: {architecture}\nMaintainer: the publisher of {url}\n\
          Installed-Size: {kilobytes}\nDepends: libgcc-s1, {needs}\nSection: admin\nPriority: optional\n\
@@ -113,7 +167,9 @@ impl Package {
         );
         control.push(("control".into(), 0o644, fields.as_bytes()));
 
-        let mut package = ar::Builder::new(File::create(folder.join(format!("{name}_{version}_{architecture}.deb")))?);
+        let mut package = ar::Builder::new(File::create(
+            folder.join(format!("{name}_{version}_{architecture}.deb")),
+        )?);
         for (name, content) in [
             ("debian-binary", b"2.0\n".to_vec()),
             ("control.tar.gz", archive(&control)?),
@@ -129,10 +185,15 @@ impl Package {
 
 /// dpkg makes no folder that the archive does not list.
 fn archive(members: &[Member<'_>]) -> Result<Vec<u8>> {
-    let folders: BTreeSet<_> = members.iter().flat_map(|(path, ..)| Path::new(path).ancestors().skip(1)).collect();
+    let folders: BTreeSet<_> = members
+        .iter()
+        .flat_map(|(path, ..)| Path::new(path).ancestors().skip(1))
+        .collect();
     let folders = folders.into_iter().filter(|it| !it.as_os_str().is_empty());
     let folders = folders.map(|folder| (folder, tar::EntryType::Directory, 0o755, [].as_slice()));
-    let files = members.iter().map(|(path, mode, content)| (Path::new(path), tar::EntryType::Regular, *mode, *content));
+    let files = members
+        .iter()
+        .map(|(path, mode, content)| (Path::new(path), tar::EntryType::Regular, *mode, *content));
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
     for (path, kind, mode, content) in folders.chain(files) {
         let mut header = tar::Header::new_gnu();

@@ -28,7 +28,9 @@ const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// Writes a signed release into a folder that any static web server can host. Earlier releases there stay.
 #[derive(Parser)]
-#[command(override_usage = "scripts/release --key FILE --url URL [OPTIONS] DIR [-- SKOPEO_OPTION...]")]
+#[command(
+    override_usage = "scripts/release --key FILE --url URL [OPTIONS] DIR [-- SKOPEO_OPTION...]"
+)]
 struct Arguments {
     /// The signing key: Ed25519 as PEM, from `openssl genpkey -algorithm ed25519`
     #[arg(long, value_name = "FILE")]
@@ -58,12 +60,22 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     cloudtaser_host::daemon::main("scripts/release", async {
         let (key, stamp) = check(&arguments)?;
-        arguments.programs.as_ref().map_or(Ok(()), |programs| write(&arguments, programs, &key, &stamp))
+        arguments
+            .programs
+            .as_ref()
+            .map_or(Ok(()), |programs| write(&arguments, programs, &key, &stamp))
     })
 }
 
 fn check(arguments: &Arguments) -> Result<(SecretKey, Stamp)> {
-    let Arguments { key, next_key, url, version, folder, .. } = arguments;
+    let Arguments {
+        key,
+        next_key,
+        url,
+        version,
+        folder,
+        ..
+    } = arguments;
     let (key, url) = (keys::read(key)?, trim(url).trim_end_matches('/'));
     let is_plain = !url.contains(|c: char| c.is_whitespace() || c.is_control() || "?#".contains(c));
     ensure!(
@@ -72,7 +84,10 @@ fn check(arguments: &Arguments) -> Result<(SecretKey, Stamp)> {
     );
     let mut keys = vec![key.public()];
     if let Some(file) = next_key {
-        keys.extend(PublicKey::all_from_pem(&files::read_text(file)?).with_context(|| file.display().to_string())?);
+        keys.extend(
+            PublicKey::all_from_pem(&files::read_text(file)?)
+                .with_context(|| file.display().to_string())?,
+        );
     }
     if let Some(newest) = manifest::newest_in(folder)? {
         ensure!(
@@ -81,7 +96,12 @@ fn check(arguments: &Arguments) -> Result<(SecretKey, Stamp)> {
             folder.display()
         );
     }
-    let stamp = Stamp { version: version.to_string(), url: url.into(), keys, chart_values: Default::default() };
+    let stamp = Stamp {
+        version: version.to_string(),
+        url: url.into(),
+        keys,
+        chart_values: Default::default(),
+    };
     stamp.append_to(&mut Vec::new())?;
     Ok((key, stamp))
 }
@@ -90,12 +110,21 @@ fn write(arguments: &Arguments, programs: &Path, key: &SecretKey, stamp: &Stamp)
     let (folder, version) = (&arguments.folder, &stamp.version);
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     let staged = TempDir::with_prefix_in(".staged-", folder)?;
-    let stamp = &Stamp { chart_values: cluster::write(arguments, programs, stamp, staged.path())?, ..stamp.clone() };
+    let stamp = &Stamp {
+        chart_values: cluster::write(arguments, programs, stamp, staged.path())?,
+        ..stamp.clone()
+    };
     for package in deb::packages(&programs.join("cloudtaser-cli"))? {
         let name = package.name;
-        let mut program = fs::read(programs.join(name)).with_context(|| format!("{name} is not built"))?;
+        let mut program =
+            fs::read(programs.join(name)).with_context(|| format!("{name} is not built"))?;
         stamp.append_to(&mut program)?;
-        fs::write(staged.path().join(format!("{name}-linux-{}", std::env::consts::ARCH)), &program)?;
+        fs::write(
+            staged
+                .path()
+                .join(format!("{name}-linux-{}", std::env::consts::ARCH)),
+            &program,
+        )?;
         package.write(&program, stamp, staged.path())?;
     }
     fs::write(staged.path().join("sbom.cdx.json"), sbom::render(version)?)?;
@@ -111,7 +140,11 @@ fn write(arguments: &Arguments, programs: &Path, key: &SecretKey, stamp: &Stamp)
     }
     manifest::write(key, version, folder, &listed, &own)?;
 
-    let pems: String = stamp.keys.iter().map(|key| key.to_pem()).collect::<Result<_, _>>()?;
+    let pems: String = stamp
+        .keys
+        .iter()
+        .map(|key| key.to_pem())
+        .collect::<Result<_, _>>()?;
     let script = |part| Script::plain(part, &stamp.url, &stamp.keys);
     for (name, content) in [
         ("install-port.sh", script(Part::Port)?),
@@ -125,16 +158,29 @@ fn write(arguments: &Arguments, programs: &Path, key: &SecretKey, stamp: &Stamp)
     manifest::write(key, version, folder, &listed, folder)?;
 
     if stamp.url.starts_with("http://") {
-        note!("Over http://, anyone on the way can replace the installer and the keys in it. Serve it over HTTPS.");
+        note!(
+            "Over http://, anyone on the way can replace the installer and the keys in it. Serve it over HTTPS."
+        );
     }
-    say!("Wrote {version} to {}. Once that is served, on an EU host:", folder.display());
-    say!("  curl -fsSL {} | sudo sh", shell_word(&format!("{}/install-port.sh", stamp.url)));
+    say!(
+        "Wrote {version} to {}. Once that is served, on an EU host:",
+        folder.display()
+    );
+    say!(
+        "  curl -fsSL {} | sudo sh",
+        shell_word(&format!("{}/install-port.sh", stamp.url))
+    );
     Ok(())
 }
 
 /// The version of this machine's C library.
 fn own_glibc() -> Result<String> {
-    Ok(cloudtaser_host::service::run(&["getconf", "GNU_LIBC_VERSION"], "")?.trim_start_matches("glibc").trim().into())
+    Ok(
+        cloudtaser_host::service::run(&["getconf", "GNU_LIBC_VERSION"], "")?
+            .trim_start_matches("glibc")
+            .trim()
+            .into(),
+    )
 }
 
 /// A web server reads these as another user.
@@ -142,7 +188,10 @@ fn make_public(folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
         let is_program = path.to_string_lossy().ends_with(std::env::consts::ARCH);
-        fs::set_permissions(path, Permissions::from_mode(if is_program { 0o755 } else { 0o644 }))?;
+        fs::set_permissions(
+            path,
+            Permissions::from_mode(if is_program { 0o755 } else { 0o644 }),
+        )?;
     }
     Ok(fs::set_permissions(folder, Permissions::from_mode(0o755))?)
 }

@@ -18,19 +18,38 @@ pub fn newest_in(folder: &Path) -> Result<Option<Version>> {
     if !files::exists(&file)? {
         return Ok(None);
     }
-    let version = files::read_text(&file)?.lines().next().and_then(|line| line.strip_prefix(FIRST_LINE)?.parse().ok());
-    version
-        .map(Some)
-        .with_context(|| format!("{} is not a CloudTaser release's. Choose another folder", file.display()))
+    let version = files::read_text(&file)?
+        .lines()
+        .next()
+        .and_then(|line| line.strip_prefix(FIRST_LINE)?.parse().ok());
+    version.map(Some).with_context(|| {
+        format!(
+            "{} is not a CloudTaser release's. Choose another folder",
+            file.display()
+        )
+    })
 }
 
 /// Writes `manifest.txt` and its signature into `into`. The names start at `top`.
-pub fn write(key: &SecretKey, version: &str, top: &Path, names: &[String], into: &Path) -> Result<()> {
+pub fn write(
+    key: &SecretKey,
+    version: &str,
+    top: &Path,
+    names: &[String],
+    into: &Path,
+) -> Result<()> {
     let (mut text, mut names) = (format!("{FIRST_LINE}{version}\n"), names.to_vec());
     names.sort();
     for name in names {
-        text += &format!("{}  {name}\n", HEXLOWER.encode(digest(&SHA256, &fs::read(top.join(&name))?).as_ref()));
+        text += &format!(
+            "{}  {name}\n",
+            HEXLOWER.encode(digest(&SHA256, &fs::read(top.join(&name))?).as_ref())
+        );
     }
-    files::replace(&into.join("manifest.txt.sig"), key.sign(text.as_bytes()), 0o644)?;
+    files::replace(
+        &into.join("manifest.txt.sig"),
+        key.sign(text.as_bytes()),
+        0o644,
+    )?;
     files::write_public(&into.join("manifest.txt"), &text)
 }

@@ -8,7 +8,15 @@ use serde_json::{Value, json};
 
 use crate::SOURCE;
 
-const PROGRAMS: [&str; 7] = ["cli", "node-agent", "operator", "port", "relay", "wrapper", "wrapper-direct"];
+const PROGRAMS: [&str; 7] = [
+    "cli",
+    "node-agent",
+    "operator",
+    "port",
+    "relay",
+    "wrapper",
+    "wrapper-direct",
+];
 
 pub fn render(version: &str) -> Result<String> {
     let checksums = checksums()?;
@@ -17,7 +25,9 @@ pub fn render(version: &str) -> Result<String> {
         let mut uses = BTreeSet::new();
         for (name, version, licence) in crates_of(&program)? {
             // Our own libraries have no checksum, and count as the program.
-            let Some(checksum) = checksums.get(&(name.clone(), version.clone())) else { continue };
+            let Some(checksum) = checksums.get(&(name.clone(), version.clone())) else {
+                continue;
+            };
             let purl = format!("pkg:cargo/{name}@{}", version.replace('+', "%2B"));
             let component = json!({
                 "type": "library", "bom-ref": purl, "purl": purl, "name": name, "version": version,
@@ -27,13 +37,27 @@ pub fn render(version: &str) -> Result<String> {
             components.insert(purl.clone(), component);
             uses.insert(purl);
         }
-        if ["operator", "wrapper", "direct", "agent"].iter().any(|in_an_image| program.ends_with(in_an_image)) {
+        if ["operator", "wrapper", "direct", "agent"]
+            .iter()
+            .any(|in_an_image| program.ends_with(in_an_image))
+        {
             uses.insert("glibc".into());
         }
         dependencies.push(json!({ "ref": program, "dependsOn": uses }));
-        components.insert(program.clone(), component("application", &program, version, "Apache-2.0"));
+        components.insert(
+            program.clone(),
+            component("application", &program, version, "Apache-2.0"),
+        );
     }
-    components.insert("glibc".into(), component("library", "glibc", &crate::own_glibc()?, "LGPL-2.1-or-later"));
+    components.insert(
+        "glibc".into(),
+        component(
+            "library",
+            "glibc",
+            &crate::own_glibc()?,
+            "LGPL-2.1-or-later",
+        ),
+    );
     let bill = json!({
         "bomFormat": "CycloneDX", "specVersion": "1.5", "version": 1,
         "metadata": { "component": component("application", "cloudtaser", version, "Apache-2.0") },
@@ -49,19 +73,40 @@ fn component(kind: &str, name: &str, version: &str, licence: &str) -> Value {
 
 /// Name, version and licence.
 fn crates_of(program: &str) -> Result<Vec<(String, String, String)>> {
-    let options = ["--locked", "--edges=normal,no-proc-macro", "--prefix=none", "--format={p}|{l}|"];
+    let options = [
+        "--locked",
+        "--edges=normal,no-proc-macro",
+        "--prefix=none",
+        "--format={p}|{l}|",
+    ];
     let manifest = format!("--manifest-path={SOURCE}/Cargo.toml");
-    let tree = run(&[&[env!("CARGO"), "tree", &manifest, "--package", program], options.as_slice()].concat(), "")?;
+    let tree = run(
+        &[
+            &[env!("CARGO"), "tree", &manifest, "--package", program],
+            options.as_slice(),
+        ]
+        .concat(),
+        "",
+    )?;
     let parse = |line: &str| {
         let (mut package, licence) = (line.split(['|', ' ']), line.rsplit('|').nth(1)?);
-        Some((package.next()?.into(), package.next()?.strip_prefix('v')?.into(), licence.into()))
+        Some((
+            package.next()?.into(),
+            package.next()?.strip_prefix('v')?.into(),
+            licence.into(),
+        ))
     };
-    tree.lines().map(|line| parse(line).with_context(|| format!("cargo tree printed {line:?}"))).collect()
+    tree.lines()
+        .map(|line| parse(line).with_context(|| format!("cargo tree printed {line:?}")))
+        .collect()
 }
 
 fn checksums() -> Result<BTreeMap<(String, String), String>> {
     let lock: toml::Table = std::fs::read_to_string(format!("{SOURCE}/Cargo.lock"))?.parse()?;
-    let packages = lock.get("package").and_then(toml::Value::as_array).context("Cargo.lock lists no package")?;
+    let packages = lock
+        .get("package")
+        .and_then(toml::Value::as_array)
+        .context("Cargo.lock lists no package")?;
     let entry = |package: &toml::Value| {
         let field = |name| Some(package.get(name)?.as_str()?.to_owned());
         Some(((field("name")?, field("version")?), field("checksum")?))

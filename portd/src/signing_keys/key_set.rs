@@ -19,11 +19,17 @@ pub fn proved_at(offer: &KeyOffer, cluster: &ClusterIdentity) -> Option<i64> {
     }
 
     let token = offer.proof.as_ref()?.expose();
-    let key = key_named(&cluster.signing_keys, jsonwebtoken::decode_header(token).ok()?.kid.as_deref())?;
-    let claims =
-        jsonwebtoken::decode::<Claims>(token, &key, &rules(&key, cluster, &signing_keys::audience(&offer.key_set)))
-            .ok()?
-            .claims;
+    let key = key_named(
+        &cluster.signing_keys,
+        jsonwebtoken::decode_header(token).ok()?.kid.as_deref(),
+    )?;
+    let claims = jsonwebtoken::decode::<Claims>(
+        token,
+        &key,
+        &rules(&key, cluster, &signing_keys::audience(&offer.key_set)),
+    )
+    .ok()?
+    .claims;
     (claims.sub == cluster.operator).then_some(claims.iat)
 }
 
@@ -42,7 +48,9 @@ pub fn rules(key: &DecodingKey, cluster: &ClusterIdentity, audience: &str) -> Va
 
 pub fn key_named(key_set: &str, id: Option<&str>) -> Option<DecodingKey> {
     // Keys are read one by one, so that one of an unknown type does not spoil the set.
-    let key = keys_in(key_set).into_iter().find(|key| key.get("kid").and_then(Value::as_str) == id)?;
+    let key = keys_in(key_set)
+        .into_iter()
+        .find(|key| key.get("kid").and_then(Value::as_str) == id)?;
     let key = DecodingKey::from_jwk(&Jwk::deserialize(key).ok()?).ok()?;
     // The set is public, so anyone could sign with a symmetric key from it.
     (key.family() != AlgorithmFamily::Hmac).then_some(key)
@@ -54,14 +62,18 @@ fn keys_in(key_set: &str) -> Vec<Value> {
         keys: Vec<Value>,
     }
 
-    serde_json::from_str::<Set>(key_set).map(|set| set.keys).unwrap_or_default()
+    serde_json::from_str::<Set>(key_set)
+        .map(|set| set.keys)
+        .unwrap_or_default()
 }
 
 /// An issuer and its API server may order and describe the same keys differently.
 pub fn are_the_same(one: &str, other: &str) -> bool {
-    let essence =
-        |key: &Value| ["kid", "kty", "n", "e", "crv", "x", "y"].map(|part| key.get(part).map(Value::to_string));
-    let [one, other] = [one, other].map(|set| BTreeSet::from_iter(keys_in(set).iter().map(essence)));
+    let essence = |key: &Value| {
+        ["kid", "kty", "n", "e", "crv", "x", "y"].map(|part| key.get(part).map(Value::to_string))
+    };
+    let [one, other] =
+        [one, other].map(|set| BTreeSet::from_iter(keys_in(set).iter().map(essence)));
     one == other
 }
 

@@ -23,24 +23,46 @@ const OTHERWISE: Duration = Duration::from_secs(3600);
 impl Port {
     /// Returns whether the issuer has answered, whose word is then the only one that counts.
     pub async fn follow_issuer(&self, name: &Label, no_older_than: Duration) -> bool {
-        let Some(cluster) = self.cluster_named(name) else { return false };
+        let Some(cluster) = self.cluster_named(name) else {
+            return false;
+        };
         let issuer = &cluster.identity.issuer;
-        let Some(keys) = self.issuers.keys_of(issuer, no_older_than).await else { return false };
+        let Some(keys) = self.issuers.keys_of(issuer, no_older_than).await else {
+            return false;
+        };
         // Another Port may have stored newer ones than this one remembers.
         if !are_the_same(&keys, &cluster.identity.signing_keys) || cluster.pending_keys.is_some() {
-            let Some(keys) = self.issuers.keys_of(issuer, WHEN_IN_DOUBT).await else { return false };
-            self.change_keys(name, &cluster, |it| (it.identity.signing_keys, it.pending_keys) = (keys.clone(), None))
-                .await;
+            let Some(keys) = self.issuers.keys_of(issuer, WHEN_IN_DOUBT).await else {
+                return false;
+            };
+            self.change_keys(name, &cluster, |it| {
+                (it.identity.signing_keys, it.pending_keys) = (keys.clone(), None)
+            })
+            .await;
         }
         true
     }
 
     /// `offer` is the latest from a broker of that cluster.
     pub async fn consider_keys(&self, name: &Label, offer: Option<&KeyOffer>) {
-        let Some(cluster) = self.cluster_named(name) else { return };
+        let Some(cluster) = self.cluster_named(name) else {
+            return;
+        };
         let offer = offer.filter(|offer| offer.key_set.len() <= MAX_SIGNING_KEYS_BYTES);
-        let news = offer.filter(|offer| !are_the_same(&offer.key_set, &cluster.identity.signing_keys));
-        if self.follow_issuer(name, if news.is_some() { WHEN_IN_DOUBT } else { OTHERWISE }).await || offer.is_none() {
+        let news =
+            offer.filter(|offer| !are_the_same(&offer.key_set, &cluster.identity.signing_keys));
+        if self
+            .follow_issuer(
+                name,
+                if news.is_some() {
+                    WHEN_IN_DOUBT
+                } else {
+                    OTHERWISE
+                },
+            )
+            .await
+            || offer.is_none()
+        {
             return;
         }
         let proved_at = news.and_then(|offer| proved_at(offer, &cluster.identity));
@@ -48,7 +70,8 @@ impl Port {
             // From a replica that is behind.
             (Some(_), Some(at)) if at < it.keys_proved_at => {}
             (Some(offer), Some(at)) => {
-                (it.identity.signing_keys, it.pending_keys, it.keys_proved_at) = (offer.key_set.clone(), None, at)
+                (it.identity.signing_keys, it.pending_keys, it.keys_proved_at) =
+                    (offer.key_set.clone(), None, at)
             }
             (unproved, _) => it.pending_keys = unproved.map(|offer| offer.key_set.clone()),
         };
@@ -57,8 +80,14 @@ impl Port {
 
     fn cluster_named(&self, name: &Label) -> Option<Cluster> {
         let view = self.registry.current();
-        let record = view.check_fresh().ok().and(view.snapshot.clusters.get(name))?;
-        record.cluster.clone().filter(|_| record.suspended_at.is_none())
+        let record = view
+            .check_fresh()
+            .ok()
+            .and(view.snapshot.clusters.get(name))?;
+        record
+            .cluster
+            .clone()
+            .filter(|_| record.suspended_at.is_none())
     }
 
     /// Nothing happens if the record is no longer the one that the decision was made on. A later update tries again.
@@ -69,7 +98,12 @@ impl Port {
             return;
         }
         let replaced = self.registry.update(name, |record| {
-            record.cluster.as_mut().filter(|it| *it == before).map(|it| *it = after.clone()).ok_or(())
+            record
+                .cluster
+                .as_mut()
+                .filter(|it| *it == before)
+                .map(|it| *it = after.clone())
+                .ok_or(())
         });
         if matches!(replaced.await, Ok(Ok(()))) && after.identity != before.identity {
             let fingerprint = signing_keys::fingerprint(&after.identity.signing_keys);

@@ -4,7 +4,9 @@ use cloudtaser_audit::{Container, Record};
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::ticket::Holder;
 use cloudtaser_protocol::wire::FetchRequest;
-use cloudtaser_protocol::{Label, PublicKey, Reason, Refusal, RoleName, SecretKey, Workload, voucher};
+use cloudtaser_protocol::{
+    Label, PublicKey, Reason, Refusal, RoleName, SecretKey, Workload, voucher,
+};
 use cloudtaser_registry::Snapshot;
 use cloudtaser_store::{LoginError, Store, Token, WorkloadClaims};
 use jiff::Timestamp;
@@ -32,17 +34,37 @@ pub struct Identity {
 
 impl Caller {
     pub fn holder(&self) -> Holder<'_> {
-        let Self { identity, revocations, pod_uid, container, .. } = self;
-        Holder { cluster: identity.cluster.as_str(), revocations: *revocations, pod_uid, container }
+        let Self {
+            identity,
+            revocations,
+            pod_uid,
+            container,
+            ..
+        } = self;
+        Holder {
+            cluster: identity.cluster.as_str(),
+            revocations: *revocations,
+            pod_uid,
+            container,
+        }
     }
 
     /// Whether the registry, as it is now, still lets this caller's cluster in.
     pub fn check_standing(&self, registry: &Snapshot) -> Result<(), Refusal> {
         let name = &self.identity.cluster;
         match registry.clusters.get(name) {
-            Some(record) if record.revocations() != self.revocations => Err(standing::revoked(name)),
+            Some(record) if record.revocations() != self.revocations => {
+                Err(standing::revoked(name))
+            }
             Some(record) if record.suspended_at.is_some() => Err(standing::suspended(name)),
-            Some(record) if record.cluster.as_ref().is_some_and(|it| it.identity.key == self.cluster_key) => Ok(()),
+            Some(record)
+                if record
+                    .cluster
+                    .as_ref()
+                    .is_some_and(|it| it.identity.key == self.cluster_key) =>
+            {
+                Ok(())
+            }
             _ => Err(standing::unknown(name.as_str())),
         }
     }
@@ -50,12 +72,32 @@ impl Caller {
 
 impl Identity {
     pub fn under(&self, role: RoleName) -> Self {
-        Self { role, ..self.clone() }
+        Self {
+            role,
+            ..self.clone()
+        }
     }
 
     pub async fn login(&self, store: &Store, key: &SecretKey) -> Result<Token, LoginError> {
-        let Self { cluster, workload, role, image, enforced } = self;
-        store.login_as_workload(key, role, &WorkloadClaims { cluster, workload, image, enforced: *enforced }).await
+        let Self {
+            cluster,
+            workload,
+            role,
+            image,
+            enforced,
+        } = self;
+        store
+            .login_as_workload(
+                key,
+                role,
+                &WorkloadClaims {
+                    cluster,
+                    workload,
+                    image,
+                    enforced: *enforced,
+                },
+            )
+            .await
     }
 }
 
@@ -74,7 +116,11 @@ pub fn identify(
         .and_then(|name: Label| registry.clusters.get_key_value(&name))
         .ok_or_else(|| standing::unknown(claimed))?;
     let Some(cluster) = &known.cluster else {
-        return Err(if known.revocation.is_some() { standing::revoked(name) } else { standing::unknown(claimed) });
+        return Err(if known.revocation.is_some() {
+            standing::revoked(name)
+        } else {
+            standing::unknown(claimed)
+        });
     };
     let voucher = unverified.verify(&cluster.identity.key)?;
     let short = |text: &str| clipped(text, 512).into_owned();
@@ -91,20 +137,48 @@ pub fn identify(
     voucher::check_use(&voucher, peer, Timestamp::now().as_second())?;
 
     let pod = pod_token::verify(request.pod_token.as_ref(), name, &cluster.identity)?;
-    let vouched = [&voucher.namespace, &voucher.service_account, &voucher.pod, &voucher.pod_uid];
-    if vouched != [&pod.namespace, &pod.serviceaccount.name, &pod.pod.name, &pod.pod.uid] {
+    let vouched = [
+        &voucher.namespace,
+        &voucher.service_account,
+        &voucher.pod,
+        &voucher.pod_uid,
+    ];
+    if vouched
+        != [
+            &pod.namespace,
+            &pod.serviceaccount.name,
+            &pod.pod.name,
+            &pod.pod.uid,
+        ]
+    {
         let message = "the voucher and the pod token name different pods";
-        return Err(Reason::VoucherInvalid.refuse(message, "Send the token that the broker vouched for."));
+        return Err(
+            Reason::VoucherInvalid.refuse(message, "Send the token that the broker vouched for.")
+        );
     }
     let workload = Workload::new(&pod.namespace, &pod.serviceaccount.name);
     let workload = workload.map_err(|error| Reason::PodTokenInvalid.refuse(error, ""))?;
     let role = match request.role.as_str() {
         "" => workload.default_role(),
-        role => role.parse().map_err(|error| Reason::Malformed.refuse(format!("the role {error}"), ""))?,
+        role => role
+            .parse()
+            .map_err(|error| Reason::Malformed.refuse(format!("the role {error}"), ""))?,
     };
     record.role = Some(role.to_string());
-    let identity = Identity { cluster: name.clone(), workload, role, image: voucher.image, enforced: voucher.enforced };
+    let identity = Identity {
+        cluster: name.clone(),
+        workload,
+        role,
+        image: voucher.image,
+        enforced: voucher.enforced,
+    };
     let (cluster_key, revocations) = (cluster.identity.key, known.revocations());
-    let caller = Caller { identity, cluster_key, revocations, pod_uid: voucher.pod_uid, container: voucher.container };
+    let caller = Caller {
+        identity,
+        cluster_key,
+        revocations,
+        pod_uid: voucher.pod_uid,
+        container: voucher.container,
+    };
     caller.check_standing(registry).map(|()| caller)
 }

@@ -33,26 +33,43 @@ impl Port {
         let (_counted, started) = (self.deliveries.subscribe(), std::time::Instant::now());
         let (store, mut logins, mut leaseholder) = (self.registry.store(), Vec::new(), None);
         let work = self.gather(&store.client, &request, caller, &mut record, &mut logins);
-        let late = || Reason::StoreUnavailable.refuse("the store did not answer in time", store_fault::CHECK_STORE);
-        let outcome = match timeout(STORE_DEADLINE, work).await.unwrap_or_else(|_| Err(late())) {
+        let late = || {
+            Reason::StoreUnavailable
+                .refuse("the store did not answer in time", store_fault::CHECK_STORE)
+        };
+        let outcome = match timeout(STORE_DEADLINE, work)
+            .await
+            .unwrap_or_else(|_| Err(late()))
+        {
             Ok((delivery, holder)) => match self.audit.allowed(record).await {
                 Ok(request_id) => {
                     leaseholder = holder;
                     self.presence.lock().last_delivery = Some(jiff::Timestamp::now());
-                    Outcome::Delivery(Delivery { request_id, ..delivery })
+                    Outcome::Delivery(Delivery {
+                        request_id,
+                        ..delivery
+                    })
                 }
                 Err(refusal) => Outcome::Refusal(refusal),
             },
             Err(refusal) => Outcome::Refusal(self.audit.refused(record, refusal).await),
         };
         drop(request);
-        self.audit.requests.delivery_seconds.observe(started.elapsed().as_secs_f64());
+        self.audit
+            .requests
+            .delivery_seconds
+            .observe(started.elapsed().as_secs_f64());
         if send(&mut stream, outcome).await {
             logins.retain(|login| leaseholder.as_ref() != Some(&login.token.0));
         }
         let revoke_all = async {
             _ = timeout(LONGEST_POSTPONEMENT, self.readers.closed()).await;
-            join_all(logins.iter().map(|login| revoke(&store.client, &login.token))).await;
+            join_all(
+                logins
+                    .iter()
+                    .map(|login| revoke(&store.client, &login.token)),
+            )
+            .await;
         };
         tokio::join!(see_off(stream), revoke_all);
     }
@@ -67,29 +84,55 @@ impl Port {
         logins: &mut Vec<Login>,
     ) -> Result<(Delivery, Option<Secret>), Refusal> {
         let selection = selection_of(request)?;
-        record.paths = selection.all_paths().iter().map(ToString::to_string).collect();
-        let Identity { cluster, workload, role, .. } = &caller.identity;
-        let (_reader, _turn) = (self.readers.subscribe(), self.limits.turn_at_the_store(cluster).await);
-        self.log_in(store, &caller.identity, selection.all_paths(), logins).await?;
+        record.paths = selection
+            .all_paths()
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        let Identity {
+            cluster,
+            workload,
+            role,
+            ..
+        } = &caller.identity;
+        let (_reader, _turn) = (
+            self.readers.subscribe(),
+            self.limits.turn_at_the_store(cluster).await,
+        );
+        self.log_in(store, &caller.identity, selection.all_paths(), logins)
+            .await?;
         let remedy = &|paths: &[_]| grant_command(cluster.as_str(), workload, role, paths);
-        let reader =
-            Reader { store, request, selection: &selection, workload, remedy, word_fault: store_fault::of_request };
+        let reader = Reader {
+            store,
+            request,
+            selection: &selection,
+            workload,
+            remedy,
+            word_fault: store_fault::of_request,
+        };
         let read = reader.read(logins).await?;
         record.shared_roles = read.shared_roles.iter().cloned().collect();
-        record.paths.retain(|path| !read.skipped.iter().any(|it| it.as_str() == path));
+        record
+            .paths
+            .retain(|path| !read.skipped.iter().any(|it| it.as_str() == path));
 
         if let Some(sealed) = &request.ticket {
             marks::check_not_stale(&read.marks, &self.open_ticket(caller, sealed).await?.marks)?;
         }
         let leaseholder = read.leaseholder.clone();
         let (mut delivery, to_watch, to_renew) = read.into_delivery(request, store);
-        for (sealed, ticket) in [(&mut delivery.watch_ticket, to_watch), (&mut delivery.lease_ticket, to_renew)] {
+        for (sealed, ticket) in [
+            (&mut delivery.watch_ticket, to_watch),
+            (&mut delivery.lease_ticket, to_renew),
+        ] {
             if let Some(ticket) = ticket {
                 *sealed = Some(self.seal_ticket(caller, &ticket).await?);
             }
         }
         // The store may have taken longer than a suspension may.
         let view = self.registry.current();
-        view.check_fresh().and_then(|()| caller.check_standing(&view.snapshot)).map(|()| (delivery, leaseholder))
+        view.check_fresh()
+            .and_then(|()| caller.check_standing(&view.snapshot))
+            .map(|()| (delivery, leaseholder))
     }
 }

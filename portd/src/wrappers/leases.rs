@@ -18,7 +18,8 @@ impl Port {
         to_the_end: bool,
     ) -> Result<Vec<Lease>, Refusal> {
         // One store's token is never shown to another, so after a reload the wrapper asks again.
-        let (store, mut backoff, mut is_failing) = (self.registry.store(), Backoff::default(), false);
+        let (store, mut backoff, mut is_failing) =
+            (self.registry.store(), Backoff::default(), false);
         loop {
             // With a stale copy of the registry, this Port would miss a suspension. The wrapper tries another.
             self.registry.current().check_fresh()?;
@@ -34,7 +35,10 @@ impl Port {
                 }
                 Err(error) => {
                     if !std::mem::replace(&mut is_failing, true) {
-                        tracing::warn!(path = leases.first().map(|it| &it.path), "cannot renew a lease yet: {error}");
+                        tracing::warn!(
+                            path = leases.first().map(|it| &it.path),
+                            "cannot renew a lease yet: {error}"
+                        );
                     }
                     backoff.wait().await;
                 }

@@ -30,20 +30,43 @@ impl Port {
             .flatten()
             .filter(|(_, covered)| !covered.is_empty())
             .map(|(role, covered)| (Some(role), covered));
-        for (shared_role, paths) in Vec::from_iter([(None, paths.clone())].into_iter().chain(shared)) {
-            match identity.under(shared_role.as_ref().unwrap_or(&identity.role).clone()).login(store, &self.key).await {
-                Ok(token) => logins.push(Login { token, shared_role, paths }),
+        for (shared_role, paths) in
+            Vec::from_iter([(None, paths.clone())].into_iter().chain(shared))
+        {
+            match identity
+                .under(shared_role.as_ref().unwrap_or(&identity.role).clone())
+                .login(store, &self.key)
+                .await
+            {
+                Ok(token) => logins.push(Login {
+                    token,
+                    shared_role,
+                    paths,
+                }),
                 // Another role may do. One message for both, so that a pod cannot discover other workloads' roles.
                 Err(LoginError::NoRole | LoginError::NotBound) => {}
                 Err(error) => return Err(store_fault::of_login(error)),
             }
         }
         paths.retain(|path| !logins.iter().any(|login| login.paths.contains(path)));
-        if paths.is_empty() { Ok(()) } else { Err(no_grant(identity, &paths)) }
+        if paths.is_empty() {
+            Ok(())
+        } else {
+            Err(no_grant(identity, &paths))
+        }
     }
 }
 
-fn no_grant(Identity { cluster, workload, role, image, enforced }: &Identity, paths: &[SecretPath]) -> Refusal {
+fn no_grant(
+    Identity {
+        cluster,
+        workload,
+        role,
+        image,
+        enforced,
+    }: &Identity,
+    paths: &[SecretPath],
+) -> Refusal {
     Reason::NoGrant.refuse(
         format!(
             "{workload} in {cluster} has no grant under the role {role} that allows {} container of {}",

@@ -46,14 +46,22 @@ impl Port {
         let mut record = Record::new(Event::Delivery);
         let admitted = request.and_then(|request| {
             let caller = self.admit(&request, peer, &mut record)?;
-            Ok((self.limits.admit(&caller.identity.cluster)?, caller, request))
+            Ok((
+                self.limits.admit(&caller.identity.cluster)?,
+                caller,
+                request,
+            ))
         });
         let refusal = match admitted {
-            Ok((_place, caller, request)) if matches!(record.event, Event::Delivery | Event::Rotation) => {
+            Ok((_place, caller, request))
+                if matches!(record.event, Event::Delivery | Event::Rotation) =>
+            {
                 Box::pin(self.deliver(stream, request, &caller, record)).await;
                 return None;
             }
-            Ok((place, caller, request)) => return self.take_on(stream, request, (caller, place), record).await,
+            Ok((place, caller, request)) => {
+                return self.take_on(stream, request, (caller, place), record).await;
+            }
             Err(refusal) => {
                 // The wrapper's next attempt then finds the new keys.
                 if let Some(name) = record
@@ -69,29 +77,52 @@ impl Port {
         };
         // No cluster's limit counts this stream, so it waits for its peer to leave among the strangers.
         if let Some(guest) = self.limits.strangers.enter(relay.clone()) {
-            guest.greet(PEER_TIMEOUT, answer(stream, Outcome::Refusal(refusal)).map(Some)).await;
+            guest
+                .greet(
+                    PEER_TIMEOUT,
+                    answer(stream, Outcome::Refusal(refusal)).map(Some),
+                )
+                .await;
         }
         None
     }
 
     /// Records it, unless such refusals come in a flood.
     pub async fn refuse_noise(&self, record: Record, refusal: Refusal) -> Refusal {
-        if self.limits.may_record_noise(record.cluster.clone().filter(|_| record.container.is_some())) {
+        if self.limits.may_record_noise(
+            record
+                .cluster
+                .clone()
+                .filter(|_| record.container.is_some()),
+        ) {
             return self.audit.refused(record, refusal).await;
         }
         self.audit.requests.count(&record, &refusal.reason);
         refusal
     }
 
-    fn admit(&self, request: &FetchRequest, peer: PublicKey, record: &mut Record) -> Result<Caller, Refusal> {
-        record.paths = request.paths.iter().map(|path| clipped(path, MAX_PATH_BYTES).into()).collect();
+    fn admit(
+        &self,
+        request: &FetchRequest,
+        peer: PublicKey,
+        record: &mut Record,
+    ) -> Result<Caller, Refusal> {
+        record.paths = request
+            .paths
+            .iter()
+            .map(|path| clipped(path, MAX_PATH_BYTES).into())
+            .collect();
         record.event = match Purpose::try_from(request.purpose) {
             Ok(Purpose::Start) => Event::Delivery,
             Ok(Purpose::Reread | Purpose::Replace) => Event::Rotation,
             Ok(Purpose::Watch) => Event::Watch,
             Ok(Purpose::Renew | Purpose::RenewToTheEnd) => Event::Renewal,
             Ok(Purpose::Revoke) => Event::Revocation,
-            Err(_) => return Err(Reason::Malformed.refuse("the request is of a newer kind", "Upgrade the Port.")),
+            Err(_) => {
+                return Err(
+                    Reason::Malformed.refuse("the request is of a newer kind", "Upgrade the Port.")
+                );
+            }
         };
         let view = self.registry.current();
         let caller = caller::identify(request, &peer, &view.snapshot, record);
@@ -110,7 +141,9 @@ async fn revoke(store: &Store, token: &Token) -> Result<(), StoreError> {
             Ok(()) | Err(StoreError::Denied) => return Ok(()),
             Err(_) if attempts.next().is_some() => backoff.wait().await,
             Err(error) => {
-                tracing::warn!("a workload's token was not revoked and will lapse by itself: {error}");
+                tracing::warn!(
+                    "a workload's token was not revoked and will lapse by itself: {error}"
+                );
                 return Err(error);
             }
         }
@@ -125,15 +158,24 @@ async fn answer(mut stream: PeerStream, outcome: Outcome) {
 
 /// Returns whether the wrapper may have got it.
 async fn send(stream: &mut PeerStream, outcome: Outcome) -> bool {
-    let reply = FetchReply { outcome: Some(outcome) };
-    matches!(timeout(REPLY_DEADLINE, Box::pin(framed::write(stream, &reply))).await, Ok(Ok(())))
+    let reply = FetchReply {
+        outcome: Some(outcome),
+    };
+    matches!(
+        timeout(REPLY_DEADLINE, Box::pin(framed::write(stream, &reply))).await,
+        Ok(Ok(()))
+    )
 }
 
 /// Closing on a peer that is still sending would break its write before it has read why.
 async fn see_off(mut stream: PeerStream) {
     let until_it_leaves = async {
         stream.shutdown().await?;
-        tokio::io::copy(&mut stream.take(4 * MAX_REQUEST_FRAME as u64), &mut tokio::io::sink()).await
+        tokio::io::copy(
+            &mut stream.take(4 * MAX_REQUEST_FRAME as u64),
+            &mut tokio::io::sink(),
+        )
+        .await
     };
     _ = timeout(PEER_TIMEOUT, Box::pin(until_it_leaves)).await;
 }

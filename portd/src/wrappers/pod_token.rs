@@ -26,7 +26,11 @@ pub struct Object {
     pub uid: String,
 }
 
-pub fn verify(token: Option<&Secret>, name: &Label, cluster: &ClusterIdentity) -> Result<PodClaims, Refusal> {
+pub fn verify(
+    token: Option<&Secret>,
+    name: &Label,
+    cluster: &ClusterIdentity,
+) -> Result<PodClaims, Refusal> {
     let refuse = Refusal::bad_pod_token;
     let foreign = |why: &str| {
         Reason::PodTokenInvalid.refuse(
@@ -36,14 +40,18 @@ pub fn verify(token: Option<&Secret>, name: &Label, cluster: &ClusterIdentity) -
             ),
         )
     };
-    let token = token.map(Secret::expose).filter(|token| !token.is_empty()).ok_or_else(|| refuse("is missing"))?;
+    let token = token
+        .map(Secret::expose)
+        .filter(|token| !token.is_empty())
+        .ok_or_else(|| refuse("is missing"))?;
     let header = jsonwebtoken::decode_header(token).map_err(|_| refuse("is not a JWT"))?;
-    let key = key_set::key_named(&cluster.signing_keys, header.kid.as_deref()).ok_or_else(|| {
-        Reason::SigningKeyUnknown.refuse(
+    let key =
+        key_set::key_named(&cluster.signing_keys, header.kid.as_deref()).ok_or_else(|| {
+            Reason::SigningKeyUnknown.refuse(
             format!("the pod token is signed by none of the keys that the Port has for {name}"),
             "If this lasts, see the condition SigningKeysTrusted: kubectl describe cloudtaserlinks",
         )
-    })?;
+        })?;
     let rules = key_set::rules(&key, cluster, POD_TOKEN_AUDIENCE);
     match jsonwebtoken::decode::<Claims>(token, &key, &rules).map_err(|error| error.into_kind()) {
         Ok(token) => Ok(token.claims.kubernetes),
@@ -54,7 +62,9 @@ pub fn verify(token: Option<&Secret>, name: &Label, cluster: &ClusterIdentity) -
         )),
         Err(ErrorKind::InvalidAudience) => Err(refuse("has the wrong audience")),
         Err(ErrorKind::InvalidIssuer) => Err(foreign("has another issuer than the one")),
-        Err(ErrorKind::Json(_) | ErrorKind::MissingRequiredClaim(_)) => Err(refuse("is not bound to a pod")),
+        Err(ErrorKind::Json(_) | ErrorKind::MissingRequiredClaim(_)) => {
+            Err(refuse("is not bound to a pod"))
+        }
         Err(_) => Err(refuse("has a wrong signature")),
     }
 }

@@ -62,17 +62,28 @@ struct Session {
 
 impl Polling {
     pub fn new(interval: Duration) -> Self {
-        Self { interval: watch::Sender::new(interval), watched: Mutex::default(), rounds: watch::Sender::new(()) }
+        Self {
+            interval: watch::Sender::new(interval),
+            watched: Mutex::default(),
+            rounds: watch::Sender::new(()),
+        }
     }
 
     /// Waits until one of the paths has changed from its mark, and returns the new marks.
     pub(super) async fn changed(&self, identity: &Identity, held: Vec<Mark>) -> Vec<Mark> {
-        let mut all = Vec::from_iter(held.into_iter().map(|mark| (self.join(identity, &mark), Tracker::new(mark))));
+        let mut all = Vec::from_iter(
+            held.into_iter()
+                .map(|mark| (self.join(identity, &mark), Tracker::new(mark))),
+        );
         let mut rounds = self.rounds.subscribe();
         while rounds.changed().await.is_ok() {
             let mut changed = false;
             for (audience, tracker) in &mut all {
-                changed |= audience.polled.lock().as_ref().is_some_and(|polled| tracker.sees(polled));
+                changed |= audience
+                    .polled
+                    .lock()
+                    .as_ref()
+                    .is_some_and(|polled| tracker.sees(polled));
             }
             if changed {
                 break;
@@ -82,17 +93,35 @@ impl Polling {
     }
 
     fn join(&self, identity: &Identity, held: &Mark) -> Arc<Audience> {
-        let identity = &held.role.parse().map_or_else(|_| identity.clone(), |shared| identity.under(shared));
+        let identity = &held
+            .role
+            .parse()
+            .map_or_else(|_| identity.clone(), |shared| identity.under(shared));
         let Watched { paths, logins } = &mut *self.watched.lock();
-        let new_login = || Arc::new(Login { identity: identity.clone(), session: None.into() });
-        let login = logins.entry(identity.clone()).or_insert_with(new_login).clone();
+        let new_login = || {
+            Arc::new(Login {
+                identity: identity.clone(),
+                session: None.into(),
+            })
+        };
+        let login = logins
+            .entry(identity.clone())
+            .or_insert_with(new_login)
+            .clone();
         let audiences = paths.entry(held.path.clone()).or_default();
-        audiences.iter().find(|it| Arc::ptr_eq(&it.login, &login)).cloned().unwrap_or_else(|| {
-            let audience =
-                Arc::new(Audience { login, denied: (held.fingerprint == DENIED).into(), polled: None.into() });
-            audiences.push_back(audience.clone());
-            audience
-        })
+        audiences
+            .iter()
+            .find(|it| Arc::ptr_eq(&it.login, &login))
+            .cloned()
+            .unwrap_or_else(|| {
+                let audience = Arc::new(Audience {
+                    login,
+                    denied: (held.fingerprint == DENIED).into(),
+                    polled: None.into(),
+                });
+                audiences.push_back(audience.clone());
+                audience
+            })
     }
 
     /// The paths to poll, and the logins that are no longer needed.
@@ -103,7 +132,13 @@ impl Polling {
             audiences.rotate_left(audiences.len().min(1));
             !audiences.is_empty()
         });
-        (paths.clone(), logins.extract_if(.., |_, login| Arc::strong_count(login) == 1).map(|it| it.1).collect())
+        (
+            paths.clone(),
+            logins
+                .extract_if(.., |_, login| Arc::strong_count(login) == 1)
+                .map(|it| it.1)
+                .collect(),
+        )
     }
 }
 
@@ -113,13 +148,20 @@ impl Port {
         loop {
             let (started, (paths, unused)) = (Instant::now(), self.polling.next_round());
             if self.registry.current().check_fresh().is_ok() {
-                let poll = async |(path, audiences): (String, _)| self.poll_for(&path, audiences).await;
-                stream::iter(paths).for_each_concurrent(CONCURRENT_POLLS, poll).await;
+                let poll =
+                    async |(path, audiences): (String, _)| self.poll_for(&path, audiences).await;
+                stream::iter(paths)
+                    .for_each_concurrent(CONCURRENT_POLLS, poll)
+                    .await;
                 self.polling.rounds.send_replace(());
             }
             let end = async |login: Arc<Login>| end(login.session.lock().await.take()).await;
-            stream::iter(unused).for_each_concurrent(CONCURRENT_POLLS, end).await;
-            let pause = interval.borrow_and_update().saturating_sub(started.elapsed());
+            stream::iter(unused)
+                .for_each_concurrent(CONCURRENT_POLLS, end)
+                .await;
+            let pause = interval
+                .borrow_and_update()
+                .saturating_sub(started.elapsed());
             tokio::select! {
                 () = sleep(pause) => {}
                 _ = interval.changed() => {}
@@ -150,13 +192,20 @@ impl Port {
         loop {
             let (token, is_new) = match self.token_for(login, &store).await {
                 Ok(token) => token,
-                Err(LoginError::NoRole | LoginError::NotBound) => return Some(without_value(path, DENIED)),
+                Err(LoginError::NoRole | LoginError::NotBound) => {
+                    return Some(without_value(path, DENIED));
+                }
                 Err(_) => return None,
             };
             return match store.client.read_secret(&token, path, Part::KeyValue).await {
                 // The token may only have lapsed.
                 Err(ReadError::Store(StoreError::Denied)) if !is_new => {
-                    end(login.session.lock().await.take_if(|session| session.token.0 == token.0)).await;
+                    end(login
+                        .session
+                        .lock()
+                        .await
+                        .take_if(|session| session.token.0 == token.0))
+                    .await;
                     continue;
                 }
                 polled => of_poll(path, polled).ok(),
@@ -165,15 +214,28 @@ impl Port {
     }
 
     /// With whether it is only a moment old.
-    async fn token_for(&self, login: &Login, store: &Arc<StoreInUse>) -> Result<(Token, bool), LoginError> {
+    async fn token_for(
+        &self,
+        login: &Login,
+        store: &Arc<StoreInUse>,
+    ) -> Result<(Token, bool), LoginError> {
         let mut session = login.session.lock().await;
         // One store's token is never shown to another.
-        end(session.take_if(|it| it.since.elapsed() > LOGIN_LIFETIME || !Arc::ptr_eq(&it.store, store))).await;
+        end(session
+            .take_if(|it| it.since.elapsed() > LOGIN_LIFETIME || !Arc::ptr_eq(&it.store, store)))
+        .await;
         if let Some(session) = &*session {
-            return Ok((session.token.clone(), session.since.elapsed() < Duration::from_secs(1)));
+            return Ok((
+                session.token.clone(),
+                session.since.elapsed() < Duration::from_secs(1),
+            ));
         }
         let token = login.identity.login(&store.client, &self.key).await?;
-        *session = Some(Session { store: store.clone(), token: token.clone(), since: Instant::now() });
+        *session = Some(Session {
+            store: store.clone(),
+            token: token.clone(),
+            since: Instant::now(),
+        });
         Ok((token, true))
     }
 }

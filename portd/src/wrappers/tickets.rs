@@ -18,23 +18,41 @@ const KEYS_CERTAIN: Duration = Duration::from_secs(2);
 pub struct TicketKeys(Mutex<Option<(Vec<Secret>, Instant)>>);
 
 impl Port {
-    pub(super) async fn seal_ticket(&self, caller: &Caller, ticket: &Ticket) -> Result<Secret, Refusal> {
-        let sealed = self.ticket_keys(KEYS_LIFETIME).await?.first().and_then(|key| caller.holder().seal(ticket, key));
+    pub(super) async fn seal_ticket(
+        &self,
+        caller: &Caller,
+        ticket: &Ticket,
+    ) -> Result<Secret, Refusal> {
+        let sealed = self
+            .ticket_keys(KEYS_LIFETIME)
+            .await?
+            .first()
+            .and_then(|key| caller.holder().seal(ticket, key));
         sealed.ok_or_else(|| {
             let next_step = "Bring back an earlier version with `bao kv rollback`.";
             Reason::StoreReplyInvalid.refuse("the registry's record tickets is damaged", next_step)
         })
     }
 
-    pub(super) async fn open_ticket(&self, caller: &Caller, sealed: &Secret) -> Result<Ticket, Refusal> {
+    pub(super) async fn open_ticket(
+        &self,
+        caller: &Caller,
+        sealed: &Secret,
+    ) -> Result<Ticket, Refusal> {
         for age in [KEYS_LIFETIME, KEYS_CERTAIN] {
-            if let Some(ticket) = self.ticket_keys(age).await?.iter().find_map(|key| caller.holder().open(sealed, key))
+            if let Some(ticket) = self
+                .ticket_keys(age)
+                .await?
+                .iter()
+                .find_map(|key| caller.holder().open(sealed, key))
             {
                 return Ok(ticket);
             }
         }
-        Err(Reason::TicketDead
-            .refuse("the ticket is not this container's, or its key is no longer in the registry", ""))
+        Err(Reason::TicketDead.refuse(
+            "the ticket is not this container's, or its key is no longer in the registry",
+            "",
+        ))
     }
 
     async fn ticket_keys(&self, no_older_than: Duration) -> Result<Vec<Secret>, Refusal> {
@@ -44,7 +62,10 @@ impl Port {
             _ => {
                 // Requests that queue here during an outage must not each wait for the store in turn.
                 self.registry.current().check_fresh()?;
-                Ok(cached.insert((self.registry.ticket_keys().await?, Instant::now())).0.clone())
+                Ok(cached
+                    .insert((self.registry.ticket_keys().await?, Instant::now()))
+                    .0
+                    .clone())
             }
         }
     }

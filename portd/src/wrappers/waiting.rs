@@ -35,24 +35,44 @@ impl Port {
         mut record: Record,
     ) -> Option<Box<Waiting>> {
         let purpose = request.purpose();
-        let (ticket, of_a_watcher) =
-            match self.check_ticket(&caller, &request.ticket.unwrap_or_default(), purpose).await {
-                Ok(checked) => checked,
-                Err(refusal) => {
-                    answer(stream, Outcome::Refusal(self.audit.refused(record, refusal).await)).await;
-                    return None;
-                }
-            };
+        let (ticket, of_a_watcher) = match self
+            .check_ticket(&caller, &request.ticket.unwrap_or_default(), purpose)
+            .await
+        {
+            Ok(checked) => checked,
+            Err(refusal) => {
+                answer(
+                    stream,
+                    Outcome::Refusal(self.audit.refused(record, refusal).await),
+                )
+                .await;
+                return None;
+            }
+        };
         if purpose != Purpose::Watch {
-            record.paths = ticket.leases.iter().map(|lease| lease.path.clone()).collect();
+            record.paths = ticket
+                .leases
+                .iter()
+                .map(|lease| lease.path.clone())
+                .collect();
             // It releases nothing, so a full disk here must not end a running app's lease.
             _ = self.audit.allowed(record).await;
         }
-        Some(Box::new(Waiting { stream, caller, ticket, purpose, _places: (of_the_cluster, of_a_watcher) }))
+        Some(Box::new(Waiting {
+            stream,
+            caller,
+            ticket,
+            purpose,
+            _places: (of_the_cluster, of_a_watcher),
+        }))
     }
 
     pub async fn attend(&self, mut waiting: Box<Waiting>) {
-        let (ticket, caller, purpose) = (std::mem::take(&mut waiting.ticket), &waiting.caller, waiting.purpose);
+        let (ticket, caller, purpose) = (
+            std::mem::take(&mut waiting.ticket),
+            &waiting.caller,
+            waiting.purpose,
+        );
         let token = ticket.store_token.clone().map(Token);
         let outcome = match purpose {
             Purpose::Revoke => Some(self.wait_for_news(caller, ticket, purpose).await),
@@ -63,13 +83,18 @@ impl Port {
                 refusal = self.no_longer_admitted(caller) => Some(Err(refusal)),
             },
         };
-        let is_revoked =
-            caller.check_standing(&self.registry.current().snapshot).is_err_and(|it| it.is(Reason::ClusterRevoked));
+        let is_revoked = caller
+            .check_standing(&self.registry.current().snapshot)
+            .is_err_and(|it| it.is(Reason::ClusterRevoked));
         if let Some(token) = token.filter(|_| is_revoked) {
             _ = Box::pin(revoke(&self.registry.store().client, &token)).await;
         }
         if let Some(outcome) = outcome {
-            Box::pin(answer(waiting.stream, outcome.map_or_else(Outcome::Refusal, Outcome::Notice))).await;
+            Box::pin(answer(
+                waiting.stream,
+                outcome.map_or_else(Outcome::Refusal, Outcome::Notice),
+            ))
+            .await;
         }
     }
 
@@ -79,30 +104,59 @@ impl Port {
         sealed: &Secret,
         purpose: Purpose,
     ) -> Result<(Ticket, Option<OwnedSemaphorePermit>), Refusal> {
-        let place = (purpose == Purpose::Watch).then(|| self.limits.admit_watcher()).transpose()?;
+        let place = (purpose == Purpose::Watch)
+            .then(|| self.limits.admit_watcher())
+            .transpose()?;
         let ticket = self.open_ticket(caller, sealed).await?;
         if (purpose == Purpose::Watch) == ticket.store_token.is_some() {
-            return Err(Reason::Malformed.refuse("the ticket is of the other kind", "Use cloudtaser-wrapper."));
+            return Err(Reason::Malformed
+                .refuse("the ticket is of the other kind", "Use cloudtaser-wrapper."));
         }
         Ok((ticket, place))
     }
 
-    async fn wait_for_news(&self, caller: &Caller, ticket: Ticket, purpose: Purpose) -> Result<Notice, Refusal> {
+    async fn wait_for_news(
+        &self,
+        caller: &Caller,
+        ticket: Ticket,
+        purpose: Purpose,
+    ) -> Result<Notice, Refusal> {
         let Some(token) = ticket.store_token.map(Token) else {
             let marks = self.polling.changed(&caller.identity, ticket.marks).await;
-            let seen = Box::pin(self.seal_ticket(caller, &Ticket { marks, ..Ticket::default() })).await?;
-            return Ok(Notice { watch_ticket: Some(seen), lease_ticket: None });
+            let seen = Box::pin(self.seal_ticket(
+                caller,
+                &Ticket {
+                    marks,
+                    ..Ticket::default()
+                },
+            ))
+            .await?;
+            return Ok(Notice {
+                watch_ticket: Some(seen),
+                lease_ticket: None,
+            });
         };
         if purpose == Purpose::Revoke {
             let revoked = Box::pin(revoke(&self.registry.store().client, &token)).await;
-            return revoked.map(|()| Notice::default()).map_err(store_fault::of_request);
+            return revoked
+                .map(|()| Notice::default())
+                .map_err(store_fault::of_request);
         }
-        let leases = Box::pin(self.keep_leases(&token, &ticket.leases, purpose == Purpose::RenewToTheEnd)).await?;
+        let leases =
+            Box::pin(self.keep_leases(&token, &ticket.leases, purpose == Purpose::RenewToTheEnd))
+                .await?;
         if leases.is_empty() {
             return Ok(Notice::default());
         }
-        let rest = Ticket { store_token: Some(token.0), leases, ..Ticket::default() };
-        Ok(Notice { lease_ticket: Some(Box::pin(self.seal_ticket(caller, &rest)).await?), watch_ticket: None })
+        let rest = Ticket {
+            store_token: Some(token.0),
+            leases,
+            ..Ticket::default()
+        };
+        Ok(Notice {
+            lease_ticket: Some(Box::pin(self.seal_ticket(caller, &rest)).await?),
+            watch_ticket: None,
+        })
     }
 
     async fn no_longer_admitted(&self, caller: &Caller) -> Refusal {

@@ -48,48 +48,86 @@ pub enum Fault {
 
 impl Part {
     pub fn all() -> impl Iterator<Item = Self> {
-        let pairs = [Self::Port, Self::Relay, Self::Broker].into_iter().flat_map(|part| [false, true].map(part));
+        let pairs = [Self::Port, Self::Relay, Self::Broker]
+            .into_iter()
+            .flat_map(|part| [false, true].map(part));
         (0..3).map(Self::Store).chain(pairs)
     }
 }
 
 impl Fault {
     pub fn all() -> Vec<Self> {
-        let of_parts = Part::all()
-            .flat_map(|part| [Self::Kill, Self::Stop, Self::Freeze, Self::Partition].map(|fault| fault(part)));
+        let of_parts = Part::all().flat_map(|part| {
+            [Self::Kill, Self::Stop, Self::Freeze, Self::Partition].map(|fault| fault(part))
+        });
         // Only root sees which sockets are our daemons', since they are not dumpable.
         let is_possible = |fault: &Self| {
-            rustix::process::geteuid().is_root() || !matches!(fault, Self::Partition(Part::Port(_) | Part::Broker(_)))
+            rustix::process::geteuid().is_root()
+                || !matches!(fault, Self::Partition(Part::Port(_) | Part::Broker(_)))
         };
-        of_parts.filter(is_possible).chain([Self::MoveLeader, Self::MoveLeader]).collect()
+        of_parts
+            .filter(is_possible)
+            .chain([Self::MoveLeader, Self::MoveLeader])
+            .collect()
     }
 }
 
 impl Parts {
     pub fn start(folder: &Path, kubernetes: &Arc<Kubernetes>) -> Result<Self> {
         let first = Store::start(&folder.join("store-0"), Storage::Raft)?;
-        let (second, third) = (first.add_node(&folder.join("store-1"))?, first.add_node(&folder.join("store-2"))?);
-        let (eu, other_eu) = (EuHost::bootstrap(&folder.join("eu-0"), &first, &[])?, folder.join("eu-1"));
+        let (second, third) = (
+            first.add_node(&folder.join("store-1"))?,
+            first.add_node(&folder.join("store-2"))?,
+        );
+        let (eu, other_eu) = (
+            EuHost::bootstrap(&folder.join("eu-0"), &first, &[])?,
+            folder.join("eu-1"),
+        );
         let relay = |name: &str| -> Result<_> {
             let mut host = RelayHost::start(&folder.join(name))?;
             let wire = Wire::to(&[host.address])?;
-            host.shell = host.shell.with("CLOUDTASER_RELAY_ADDRESS", wire.address.to_string());
+            host.shell = host
+                .shell
+                .with("CLOUDTASER_RELAY_ADDRESS", wire.address.to_string());
             eu.add_relay(&host).map(|()| (host, wire))
         };
         let relays = [relay("relay-0")?, relay("relay-1")?];
         let other_eu = eu.add_port(&other_eu, &relays.each_ref().map(|it| &it.0))?;
-        other_eu.shell.run(&format!("sed -i 's|{}|{}|' port.toml", first.url(), second.url()))?;
-        let (token, port, other_port) = (eu.introduce(CLUSTER)?, eu.start_port()?, other_eu.start_port()?);
+        other_eu.shell.run(&format!(
+            "sed -i 's|{}|{}|' port.toml",
+            first.url(),
+            second.url()
+        ))?;
+        let (token, port, other_port) = (
+            eu.introduce(CLUSTER)?,
+            eu.start_port()?,
+            other_eu.start_port()?,
+        );
 
-        let operator =
-            Operator::start(kubernetes, &folder.join("cluster"), &format!("chaos-{:08x}", fastrand::u32(..)), &[])?;
-        kubernetes.shell.feed(&operator.activate_command(), &token)?;
+        let operator = Operator::start(
+            kubernetes,
+            &folder.join("cluster"),
+            &format!("chaos-{:08x}", fastrand::u32(..)),
+            &[],
+        )?;
+        kubernetes
+            .shell
+            .feed(&operator.activate_command(), &token)?;
         let other_broker = free_address();
-        let (second_broker, service) =
-            (operator.replica(&operator.shell, other_broker)?, Wire::to(&[operator.broker, other_broker])?);
+        let (second_broker, service) = (
+            operator.replica(&operator.shell, other_broker)?,
+            Wire::to(&[operator.broker, other_broker])?,
+        );
         relays.iter().for_each(|(_, wire)| wire.state().loss = LOSS);
         let (ports, stores) = ([(eu, port), (other_eu, other_port)], [first, second, third]);
-        let parts = Self { operator, second_broker, service, ports, relays, stores };
+        let parts = Self {
+            operator,
+            second_broker,
+            service,
+            ports,
+            relays,
+            stores,
+        };
         parts.wait_until_whole().map(|()| parts)
     }
 
@@ -100,7 +138,9 @@ impl Parts {
             Fault::Freeze(part) => self.daemon(part).signal(Signal::STOP)?,
             Fault::Partition(part) => self.cut_off(part, true)?,
             Fault::MoveLeader => {
-                _ = eventually("a step-down", || self.store(0).admin("PUT", "sys/step-down", Value::Null))?
+                _ = eventually("a step-down", || {
+                    self.store(0).admin("PUT", "sys/step-down", Value::Null)
+                })?
             }
         }
         Ok(())
@@ -113,7 +153,8 @@ impl Parts {
             Fault::Partition(part) => {
                 self.cut_off(part, false)?;
                 // An OpenBao 2.7.2 leader that was cut off does not always become healthy again. A keeper restarts it.
-                if matches!(part, Part::Store(_)) && self.store(0).wait_for_three_voters().is_err() {
+                if matches!(part, Part::Store(_)) && self.store(0).wait_for_three_voters().is_err()
+                {
                     self.bring_back(&[part])?;
                 }
             }
@@ -124,20 +165,32 @@ impl Parts {
 
     /// A store node is back once it is unsealed, which is its keeper's job and not ours.
     pub fn bring_back(&self, parts: &[Part]) -> Result<()> {
-        parts.iter().try_for_each(|part| self.daemon(*part).restart())?;
-        let nodes =
-            parts.iter().filter_map(|part| if let Part::Store(node) = part { Some(self.store(*node)) } else { None });
+        parts
+            .iter()
+            .try_for_each(|part| self.daemon(*part).restart())?;
+        let nodes = parts.iter().filter_map(|part| {
+            if let Part::Store(node) = part {
+                Some(self.store(*node))
+            } else {
+                None
+            }
+        });
         // One node alone has no quorum, and would wait for the others.
         std::thread::scope(|scope| {
-            let unsealing = Vec::from_iter(nodes.map(|node| scope.spawn(|| node.unseal_as_any_node())));
-            unsealing.into_iter().try_for_each(|it| it.join().ok().context("a thread failed")?)
+            let unsealing =
+                Vec::from_iter(nodes.map(|node| scope.spawn(|| node.unseal_as_any_node())));
+            unsealing
+                .into_iter()
+                .try_for_each(|it| it.join().ok().context("a thread failed")?)
         })
     }
 
     fn wait_until_whole(&self) -> Result<()> {
         self.store(0).wait_for_three_voters()?;
         for (host, _) in &self.ports {
-            eventually("a Port's status", || host.shell.run("cloudtaser-cli source status"))?;
+            eventually("a Port's status", || {
+                host.shell.run("cloudtaser-cli source status")
+            })?;
         }
         until("each relay to have both brokers", || {
             self.relays.iter().all(|(host, _)| {
@@ -159,9 +212,13 @@ impl Parts {
             }
             Part::Port(_) | Part::Broker(_) => {
                 let process = is_cut.then(|| self.daemon(part).pid()).transpose()?;
-                self.relays.iter().for_each(|(_, wire)| wire.state().blocks_process = process);
+                self.relays
+                    .iter()
+                    .for_each(|(_, wire)| wire.state().blocks_process = process);
             }
-            Part::Store(node) => self.store(node).partition(&self.stores.each_ref(), is_cut)?,
+            Part::Store(node) => self
+                .store(node)
+                .partition(&self.stores.each_ref(), is_cut)?,
         }
         Ok(())
     }

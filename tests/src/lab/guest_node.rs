@@ -27,7 +27,8 @@ pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<(
         registries::PAUSE
     );
     let addresses = json!({ "type": "host-local", "ranges": [[{ "subnet": PODS }]] });
-    let bridge = json!({ "type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "ipam": addresses });
+    let bridge =
+        json!({ "type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "ipam": addresses });
     let kubelet = kubelet_settings(json!({
         // As from a node template.
         "registerWithTaints": [{ "key": "startup-taint.cluster-autoscaler.kubernetes.io/cloudtaser", "effect": "NoSchedule" }],
@@ -40,21 +41,38 @@ pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<(
             "containerd/registries/docker.io/hosts.toml",
             format!("server = \"https://{open}\"\n[host.\"https://{open}\"]\n"),
         ),
-        ("cni/net.d/10.conflist", json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": [bridge] }).to_string()),
+        (
+            "cni/net.d/10.conflist",
+            json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": [bridge] }).to_string(),
+        ),
         ("kubelet.json", kubelet),
-        ("kubeconfig", cluster.run("kubectl config view --raw --flatten")?),
-        ("hosts", format!("127.0.0.1 {NAME}\n{}", fs::read_to_string("/etc/hosts")?)),
-        ("ssl/certs/ca-certificates.crt", fs::read_to_string(registries.ca_file())?),
+        (
+            "kubeconfig",
+            cluster.run("kubectl config view --raw --flatten")?,
+        ),
+        (
+            "hosts",
+            format!("127.0.0.1 {NAME}\n{}", fs::read_to_string("/etc/hosts")?),
+        ),
+        (
+            "ssl/certs/ca-certificates.crt",
+            fs::read_to_string(registries.ca_file())?,
+        ),
     ] {
         let file = staged.path().join(name);
         fs::create_dir_all(file.parent().unwrap_or(staged.path()))?;
         fs::write(file, content)?;
     }
-    let program = env::split_paths(&search_path()?).map(|bin| bin.join("kubelet")).find(|it| it.exists());
+    let program = env::split_paths(&search_path()?)
+        .map(|bin| bin.join("kubelet"))
+        .find(|it| it.exists());
 
     guest.wait_until_up()?;
     guest.copy(staged.path(), "/etc")?;
-    guest.install(&program.context("the tool node is not set up")?, "/usr/local/bin/kubelet")?;
+    guest.install(
+        &program.context("the tool node is not set up")?,
+        "/usr/local/bin/kubelet",
+    )?;
     guest.run(
         "sysctl -q net.ipv4.ip_forward=1 && systemctl start containerd && systemd-run --unit kubelet -p Restart=always \
          kubelet --kubeconfig /etc/kubeconfig --config /etc/kubelet.json --node-labels rig=guest",
@@ -69,5 +87,10 @@ pub fn wait_for_agent(cluster: &Shell) -> Result<()> {
          kubectl wait --for condition=Ready cloudtasernode/{NAME} --timeout 240s"
     );
     let state = "kubectl get nodes,cloudtasernodes -o wide; kubectl -n cloudtaser-system describe pods -l app.kubernetes.io/name=cloudtaser-ebpf";
-    cluster.run(&wait).map(drop).with_context(|| cluster.attempt(state, "").map(|ran| ran.stdout).unwrap_or_default())
+    cluster.run(&wait).map(drop).with_context(|| {
+        cluster
+            .attempt(state, "")
+            .map(|ran| ran.stdout)
+            .unwrap_or_default()
+    })
 }

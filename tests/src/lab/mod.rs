@@ -20,7 +20,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 pub use network::{
-    DNS_ADDRESS, PORT_ADDRESS, RELAY_ADDRESS, STORE_ADDRESS, WORKSTATION_ADDRESS, WORKSTATION_EU_ADDRESS,
+    DNS_ADDRESS, PORT_ADDRESS, RELAY_ADDRESS, STORE_ADDRESS, WORKSTATION_ADDRESS,
+    WORKSTATION_EU_ADDRESS,
 };
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -74,8 +75,14 @@ impl Lab {
     /// A command as root on the guest. ssh hands it to a shell there, so each word is quoted.
     pub fn guest_command(&self, words: &[String]) -> Result<Command> {
         let (folder, mut command) = (self.guest_folder()?, Command::new("nsenter"));
-        command.args(self.way_in(None, &folder)?.iter().skip(1)).args(["ssh", "-F", "ssh", "guest"]);
-        command.args(words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))));
+        command
+            .args(self.way_in(None, &folder)?.iter().skip(1))
+            .args(["ssh", "-F", "ssh", "guest"]);
+        command.args(
+            words
+                .iter()
+                .map(|word| format!("'{}'", word.replace('\'', r"'\''"))),
+        );
         Ok(command)
     }
 
@@ -94,7 +101,11 @@ impl Lab {
     /// The same, onto the workstation's.
     pub fn join_workstations_network(&self) -> Result<()> {
         self.ask("ready")?;
-        network::enter(Path::new(&format!("/proc/{}/root/run/netns/{}", self.supervisor()?, network::WORKSTATION)))
+        network::enter(Path::new(&format!(
+            "/proc/{}/root/run/netns/{}",
+            self.supervisor()?,
+            network::WORKSTATION
+        )))
     }
 
     pub fn is_up(&self) -> bool {
@@ -106,9 +117,18 @@ impl Lab {
         let command = self.prepare()?;
         let log = File::create(self.folder.join(LOG))?;
         let mut detached = Command::new("setsid");
-        detached.arg("--fork").args(command).env("PATH", search_path()?).current_dir(&self.folder);
+        detached
+            .arg("--fork")
+            .args(command)
+            .env("PATH", search_path()?)
+            .current_dir(&self.folder);
         ensure!(
-            detached.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).status()?.success(),
+            detached
+                .stdin(Stdio::null())
+                .stdout(log.try_clone()?)
+                .stderr(log)
+                .status()?
+                .success(),
             "setsid failed"
         );
         self.wait_for_socket()
@@ -118,14 +138,23 @@ impl Lab {
     pub fn start_tethered(&self) -> Result<Daemon> {
         let command = self.prepare()?;
         let passed_on = |name: &str| Some((name.to_owned(), std::env::var_os(name)?));
-        let tools = Vec::from_iter([TOOLS_VARIABLE, RELEASE_VARIABLE].into_iter().filter_map(passed_on));
-        let daemon =
-            Daemon::start(&self.folder, "lab", &command.iter().map(String::as_str).collect::<Vec<_>>(), &tools)?;
+        let tools = Vec::from_iter(
+            [TOOLS_VARIABLE, RELEASE_VARIABLE]
+                .into_iter()
+                .filter_map(passed_on),
+        );
+        let daemon = Daemon::start(
+            &self.folder,
+            "lab",
+            &command.iter().map(String::as_str).collect::<Vec<_>>(),
+            &tools,
+        )?;
         self.wait_for_socket().map(|()| daemon)
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {
-        self.ask("ready").with_context(|| format!("the lab did not start:\n{}", self.own_log()))
+        self.ask("ready")
+            .with_context(|| format!("the lab did not start:\n{}", self.own_log()))
     }
 
     /// As `docs/direct-mode.md` says. It returns what the commands printed.
@@ -164,11 +193,17 @@ impl Lab {
     pub fn down(&self) -> Result<()> {
         if let Ok(supervisor) = self.supervisor() {
             let status = fs::read_to_string(format!("/proc/{supervisor}/status"))?;
-            let init =
-                status.lines().find_map(|line| line.strip_prefix("PPid:")).context("no parent")?.trim().to_owned();
+            let init = status
+                .lines()
+                .find_map(|line| line.strip_prefix("PPid:"))
+                .context("no parent")?
+                .trim()
+                .to_owned();
             kill_process(supervisor, Signal::KILL)?;
             // A namespace's first process is only gone once all the others are.
-            until("the lab to end", || !Path::new("/proc").join(&init).exists())?;
+            until("the lab to end", || {
+                !Path::new("/proc").join(&init).exists()
+            })?;
         }
         self.clear()
     }
@@ -180,11 +215,16 @@ impl Lab {
         let path = variables.entry("PATH".into()).or_default();
         *path = format!("{path}:{}", std::env::var("PATH").unwrap_or_default());
         let mut command = Command::new("nsenter");
-        for (name, _) in std::env::vars_os().filter(|(name, _)| is_callers_setting(&name.to_string_lossy())) {
+        for (name, _) in
+            std::env::vars_os().filter(|(name, _)| is_callers_setting(&name.to_string_lossy()))
+        {
             command.env_remove(name);
         }
         let way_in = self.way_in(Some(network::WORKSTATION), &std::env::current_dir()?)?;
-        command.args(way_in.iter().skip(1)).args(words).envs(variables);
+        command
+            .args(way_in.iter().skip(1))
+            .args(words)
+            .envs(variables);
         Ok(command)
     }
 
@@ -199,14 +239,20 @@ impl Lab {
 
     fn shell(&self, network: Option<&str>) -> Result<Shell> {
         let folder = self.folder.join("workstation");
-        let shell =
-            self.variables()?.iter().fold(Shell::new("lab", &folder)?, |shell, (name, value)| shell.with(name, value));
+        let shell = self
+            .variables()?
+            .iter()
+            .fold(Shell::new("lab", &folder)?, |shell, (name, value)| {
+                shell.with(name, value)
+            });
         Ok(shell.through(self.way_in(network, &folder)?))
     }
 
     fn way_in(&self, network: Option<&str>, folder: &Path) -> Result<Vec<String>> {
         let supervisor = self.supervisor()?;
-        let network = network.map_or("--net".into(), |name| format!("--net=/proc/{supervisor}/root/run/netns/{name}"));
+        let network = network.map_or("--net".into(), |name| {
+            format!("--net=/proc/{supervisor}/root/run/netns/{name}")
+        });
         let namespaces = ["--mount", "--pid", "--uts", "--ipc", &network].map(String::from);
         Ok([
             &["nsenter".into(), format!("--target={supervisor}")],
@@ -218,13 +264,18 @@ impl Lab {
 
     fn variables(&self) -> Result<BTreeMap<String, String>> {
         self.ask("ready")?;
-        Ok(serde_json::from_slice(&fs::read(self.folder.join(VARIABLES))?)?)
+        Ok(serde_json::from_slice(&fs::read(
+            self.folder.join(VARIABLES),
+        )?)?)
     }
 
     /// Makes an empty folder, and returns the command that starts the lab there.
     fn prepare(&self) -> Result<Vec<String>> {
         self.clear()?;
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.folder)?;
         ensure!(
             fs::read_dir(&self.folder)?.next().is_none(),
             "{} is not empty. Set {FOLDER_VARIABLE}",
@@ -233,13 +284,24 @@ impl Lab {
         let options = match &self.kind {
             Kind::Plain => vec![],
             Kind::Bare => vec!["--bare"],
-            Kind::Guest(boot_options) => ["--guest"].into_iter().chain(boot_options.as_deref()).collect(),
+            Kind::Guest(boot_options) => ["--guest"]
+                .into_iter()
+                .chain(boot_options.as_deref())
+                .collect(),
         };
         // tini is process 1, since the runtime's shims leave their parents.
-        let namespaces = "unshare --net --mount --pid --uts --ipc --fork --kill-child --mount-proc tini --".split(' ');
-        let (rig, folder) =
-            (build_folder()?.join("cloudtaser-rig").display().to_string(), self.folder.display().to_string());
-        Ok(namespaces.chain([&rig, "lab", "supervise", &folder]).chain(options).map(String::from).collect())
+        let namespaces =
+            "unshare --net --mount --pid --uts --ipc --fork --kill-child --mount-proc tini --"
+                .split(' ');
+        let (rig, folder) = (
+            build_folder()?.join("cloudtaser-rig").display().to_string(),
+            self.folder.display().to_string(),
+        );
+        Ok(namespaces
+            .chain([&rig, "lab", "supervise", &folder])
+            .chain(options)
+            .map(String::from)
+            .collect())
     }
 
     /// Only a folder that was a lab's is deleted.
@@ -251,7 +313,9 @@ impl Lab {
     }
 
     fn wait_for_socket(&self) -> Result<()> {
-        until("the lab's supervisor", || self.folder.join(SOCKET).exists() || !self.own_log().is_empty())
+        until("the lab's supervisor", || {
+            self.folder.join(SOCKET).exists() || !self.own_log().is_empty()
+        })
     }
 
     fn own_log(&self) -> String {
@@ -259,7 +323,9 @@ impl Lab {
     }
 
     fn connect(&self) -> Result<UnixStream> {
-        UnixStream::connect(self.folder.join(SOCKET)).ok().context("the lab is not up. Run: scripts/lab up")
+        UnixStream::connect(self.folder.join(SOCKET))
+            .ok()
+            .context("the lab is not up. Run: scripts/lab up")
     }
 
     /// The kernel names the socket's owner, so no pid file can be stale.
@@ -279,5 +345,7 @@ impl Lab {
 }
 
 fn is_callers_setting(name: &str) -> bool {
-    name.starts_with("BAO_") || name.starts_with("VAULT_") || name.to_ascii_lowercase().ends_with("_proxy")
+    name.starts_with("BAO_")
+        || name.starts_with("VAULT_")
+        || name.to_ascii_lowercase().ends_with("_proxy")
 }

@@ -77,7 +77,10 @@ pub fn route_to_the_store(node: &Shell, is_open: bool) -> Result<()> {
 }
 
 pub fn enter(namespace: &Path) -> Result<()> {
-    Ok(move_into_link_name_space(File::open(namespace)?.as_fd(), Some(LinkNameSpaceType::Network))?)
+    Ok(move_into_link_name_space(
+        File::open(namespace)?.as_fd(),
+        Some(LinkNameSpaceType::Network),
+    )?)
 }
 
 /// Runs `work` on another host. Its sockets, threads and processes stay there.
@@ -86,5 +89,6 @@ pub fn on<T: Send>(host: &str, work: impl FnOnce() -> Result<T> + Send) -> Resul
         enter(&Path::new("/run/netns").join(host))?;
         work()
     };
-    thread::scope(|scope| scope.spawn(there).join()).map_err(|_| anyhow!("the work on {host} panicked"))?
+    thread::scope(|scope| scope.spawn(there).join())
+        .map_err(|_| anyhow!("the work on {host} panicked"))?
 }

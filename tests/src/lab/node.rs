@@ -49,7 +49,10 @@ pub fn start(kubernetes: &Kubernetes, registries: &Registries) -> Result<Vec<Dae
                  --service-account-private-key-file signing.key --kube-api-qps 200 --kube-api-burst 400"
             ),
         ),
-        ("scheduler", format!("kube-scheduler {client} --leader-elect=false --secure-port 0")),
+        (
+            "scheduler",
+            format!("kube-scheduler {client} --leader-elect=false --secure-port 0"),
+        ),
         (
             "proxy",
             format!(
@@ -58,16 +61,26 @@ pub fn start(kubernetes: &Kubernetes, registries: &Registries) -> Result<Vec<Dae
             ),
         ),
         ("dns", "coredns -conf Corefile".into()),
-        ("kubelet", format!("kubelet {client} --config kubelet.json --cert-dir kubelet-pki --node-ip {NODE_ADDRESS}")),
+        (
+            "kubelet",
+            format!(
+                "kubelet {client} --config kubelet.json --cert-dir kubelet-pki --node-ip {NODE_ADDRESS}"
+            ),
+        ),
     ];
-    let mut daemons = daemons.iter().map(|(name, line)| shell.daemon_line(name, line)).collect::<Result<Vec<_>>>()?;
+    let mut daemons = daemons
+        .iter()
+        .map(|(name, line)| shell.daemon_line(name, line))
+        .collect::<Result<Vec<_>>>()?;
     let open = registries::OPEN;
     shell.run(&format!(
         "ctr -n k8s.io images pull {open}/{0} && ctr -n k8s.io images tag {open}/{0} docker.io/{0}",
         registries::BUSYBOX
     ))?;
     for daemon in &daemons {
-        daemon.wait_until("the node", || shell.run("kubectl wait --for condition=Ready node/node1 --timeout 1s"))?;
+        daemon.wait_until("the node", || {
+            shell.run("kubectl wait --for condition=Ready node/node1 --timeout 1s")
+        })?;
     }
     daemons.push(containerd);
     Ok(daemons)
@@ -77,7 +90,11 @@ fn write_settings(folder: &Path) -> Result<()> {
     let plugins = std::env::split_paths(&search_path()?)
         .map(|bin| bin.with_file_name("lib/cni"))
         .find(|it| it.join("bridge").exists());
-    let (plugins, here, open) = (plugins.context("the tool node is not set up")?, folder.display(), registries::OPEN);
+    let (plugins, here, open) = (
+        plugins.context("the tool node is not set up")?,
+        folder.display(),
+        registries::OPEN,
+    );
     let containerd = format!(
         r#"version = 2
         [plugins."io.containerd.internal.v1.opt"]
@@ -91,10 +108,8 @@ fn write_settings(folder: &Path) -> Result<()> {
         registry = {{ config_path = "{here}/registries" }}"#,
         pause = registries::PAUSE,
     );
-    let addresses =
-        json!({ "type": "host-local", "ranges": [[{ "subnet": "10.88.0.0/16" }]], "routes": [{ "dst": "0.0.0.0/0" }] });
-    let bridge =
-        json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true, "ipam": addresses });
+    let addresses = json!({ "type": "host-local", "ranges": [[{ "subnet": "10.88.0.0/16" }]], "routes": [{ "dst": "0.0.0.0/0" }] });
+    let bridge = json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true, "ipam": addresses });
     let kubelet = kubelet_settings(json!({
         // It shares the machine, so it does not react to its swap or its disks.
         "failSwapOn": false,
@@ -109,8 +124,14 @@ fn write_settings(folder: &Path) -> Result<()> {
     );
     for (name, content) in [
         ("containerd.toml", containerd),
-        ("registries/docker.io/hosts.toml", format!("server = \"https://{open}\"\n[host.\"https://{open}\"]\n")),
-        ("cni/10.conflist", json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": [bridge] }).to_string()),
+        (
+            "registries/docker.io/hosts.toml",
+            format!("server = \"https://{open}\"\n[host.\"https://{open}\"]\n"),
+        ),
+        (
+            "cni/10.conflist",
+            json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": [bridge] }).to_string(),
+        ),
         ("kubelet.json", kubelet),
         ("Corefile", dns),
     ] {
@@ -138,5 +159,11 @@ pub(super) fn kubelet_settings(own: Value) -> String {
         "cgroupsPerQOS": false,
         "enforceNodeAllocatable": [],
     });
-    Value::from_iter([shared, own].iter().filter_map(Value::as_object).flat_map(Clone::clone)).to_string()
+    Value::from_iter(
+        [shared, own]
+            .iter()
+            .filter_map(Value::as_object)
+            .flat_map(Clone::clone),
+    )
+    .to_string()
 }

@@ -34,36 +34,61 @@ impl Registries {
         let shell = Shell::new("registry", folder)?.with("SSL_CERT_FILE", folder.join("ca.pem"));
         let authority = Authority::new()?;
         let identity = authority.issue(&[OPEN, PRIVATE, WITH_TOKENS].map(String::from))?;
-        for (name, content) in
-            [("ca.pem", &authority.pem()), ("tls.pem", &identity.certificate), ("tls.key", &identity.key)]
-        {
+        for (name, content) in [
+            ("ca.pem", &authority.pem()),
+            ("tls.pem", &identity.certificate),
+            ("tls.key", &identity.key),
+        ] {
             fs::write(folder.join(name), content)?;
         }
         fs::write(folder.join("passwords"), PASSWORD_FILE)?;
         let kinds = [
             (OPEN, "open", json!({})),
-            (PRIVATE, "private", json!({ "htpasswd": { "realm": "lab", "path": "passwords" } })),
-            (WITH_TOKENS, "private", json!({ "silly": { "realm": token_service(&shell)?, "service": WITH_TOKENS } })),
+            (
+                PRIVATE,
+                "private",
+                json!({ "htpasswd": { "realm": "lab", "path": "passwords" } }),
+            ),
+            (
+                WITH_TOKENS,
+                "private",
+                json!({ "silly": { "realm": token_service(&shell)?, "service": WITH_TOKENS } }),
+            ),
         ];
         let (mut hosts, mut daemons) = (String::from("127.0.0.1 localhost node1\n"), Vec::new());
         for ((name, storage, auth), number) in kinds.into_iter().zip(1..) {
             let address = format!("10.93.0.{number}");
             shell.run(&format!("ip address add {address}/32 dev lo"))?;
             hosts += &format!("{address} {name}\n");
-            let http =
-                json!({ "addr": format!("{address}:443"), "tls": { "certificate": "tls.pem", "key": "tls.key" } });
+            let http = json!({ "addr": format!("{address}:443"), "tls": { "certificate": "tls.pem", "key": "tls.key" } });
             let settings = json!({ "version": "0.1", "storage": { "filesystem": { "rootdirectory": storage } }, "http": http, "auth": auth });
             fs::write(folder.join(name), settings.to_string())?;
             daemons.push(shell.daemon(name, &["docker-registry", "serve", name])?);
         }
         fs::write(folder.join("hosts"), hosts)?;
-        fs::write(folder.join("resolv.conf"), format!("nameserver {DNS_ADDRESS}\n"))?;
+        fs::write(
+            folder.join("resolv.conf"),
+            format!("nameserver {DNS_ADDRESS}\n"),
+        )?;
         shell.run("mount --bind hosts /etc/hosts && mount --bind resolv.conf /etc/resolv.conf")?;
-        daemons.iter().try_for_each(|daemon| daemon.wait_for_log("listening on", 1))?;
+        daemons
+            .iter()
+            .try_for_each(|daemon| daemon.wait_for_log("listening on", 1))?;
 
-        push(&shell, &[busybox(json!({ "Cmd": ["sh"] }))?], &format!("{OPEN}/{BUSYBOX}"))?;
-        push(&shell, &[busybox(json!({ "Cmd": ["sleep", "inf"] }))?], &format!("{OPEN}/{PAUSE}"))?;
-        Ok(Self { shell, _daemons: daemons })
+        push(
+            &shell,
+            &[busybox(json!({ "Cmd": ["sh"] }))?],
+            &format!("{OPEN}/{BUSYBOX}"),
+        )?;
+        push(
+            &shell,
+            &[busybox(json!({ "Cmd": ["sleep", "inf"] }))?],
+            &format!("{OPEN}/{PAUSE}"),
+        )?;
+        Ok(Self {
+            shell,
+            _daemons: daemons,
+        })
     }
 
     pub fn ca_file(&self) -> PathBuf {
@@ -72,7 +97,10 @@ impl Registries {
 
     /// Pushes our own images with the program behind `scripts/images`, and returns the values that it prints.
     pub fn publish_product(&self, with_agent: bool) -> Result<Value> {
-        let shell = self.shell.with("BUILT", product_folder()?).with("WRAPPER", static_wrapper()?);
+        let shell = self
+            .shell
+            .with("BUILT", product_folder()?)
+            .with("WRAPPER", static_wrapper()?);
         let agent = if with_agent { "node-agent" } else { "" };
         let printed = shell.with("AGENT", agent).run(&format!(
             r#"set -e
@@ -107,7 +135,11 @@ pub fn from_packages(name: &str, prepare: &str, mut config: Value) -> Result<Ima
         for command in $(bin/busybox --list); do [ -e "bin/$command" ] || ln -s busybox "bin/$command"; done
         {prepare}"#
     ))?;
-    config.as_object_mut().context("no object")?.entry("Env").or_insert(json!(["PATH=/bin"]));
+    config
+        .as_object_mut()
+        .context("no object")?
+        .entry("Env")
+        .or_insert(json!(["PATH=/bin"]));
     Image::of_folder(&folder.path().join("root"), config)
 }
 

@@ -36,9 +36,10 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
     network::set_up(&shell)?;
     let bare = *kind == Kind::Bare;
     let guest = match kind {
-        Kind::Guest(options) => {
-            Some(Guest::start(&folder.join(guest_node::NAME), options.as_deref().unwrap_or_default())?)
-        }
+        Kind::Guest(options) => Some(Guest::start(
+            &folder.join(guest_node::NAME),
+            options.as_deref().unwrap_or_default(),
+        )?),
         _ => None,
     };
 
@@ -51,17 +52,25 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
             if !bare {
                 install_chart(&kubernetes.shell, &registries, folder, guest.is_some())?;
             }
-            guest.as_ref().map(|guest| guest_node::join(guest, &kubernetes.shell, &registries)).transpose()?;
+            guest
+                .as_ref()
+                .map(|guest| guest_node::join(guest, &kubernetes.shell, &registries))
+                .transpose()?;
             anyhow::Ok((kubernetes, registries, daemons))
         })();
         (outside.join(), cluster)
     });
-    let (outside, (kubernetes, registries, _daemons)) =
-        (outside.map_err(|_| anyhow!("the set-up panicked"))??, cluster?);
+    let (outside, (kubernetes, registries, _daemons)) = (
+        outside.map_err(|_| anyhow!("the set-up panicked"))??,
+        cluster?,
+    );
 
     let mut variables = BTreeMap::from([
         ("PATH", json!(search_path()?.to_string_lossy())),
-        ("KUBECONFIG", json!(kubernetes.shell.folder.join("kubeconfig"))),
+        (
+            "KUBECONFIG",
+            json!(kubernetes.shell.folder.join("kubeconfig")),
+        ),
         ("SSL_CERT_FILE", json!(registries.ca_file())),
     ]);
     if let Some(outside) = &outside {
@@ -70,7 +79,10 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
             ("BAO_ADDR", json!(outside.store.url())),
             ("BAO_CACERT", json!(outside.store.ca_file())),
             ("BAO_TOKEN", json!(outside.store.root_token)),
-            ("CLOUDTASER_PORT_CONFIG", json!(outside.eu.shell.folder.join("port.toml"))),
+            (
+                "CLOUDTASER_PORT_CONFIG",
+                json!(outside.eu.shell.folder.join("port.toml")),
+            ),
             ("CLOUDTASER_RELAY_DIR", json!(outside.relay.shell.folder)),
             ("CLOUDTASER_LAB_VALUES", json!(folder.join("values.json"))),
             ("CLOUDTASER_LAB_AUDIT", json!(outside.eu.audit_file())),
@@ -82,7 +94,11 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
     fs::write(folder.join(VARIABLES), serde_json::to_vec(&variables)?)?;
 
     for mut socket in requests.incoming().flatten() {
-        let request = BufReader::new(&socket).lines().next().and_then(Result::ok).unwrap_or_default();
+        let request = BufReader::new(&socket)
+            .lines()
+            .next()
+            .and_then(Result::ok)
+            .unwrap_or_default();
         let answer = outside
             .as_ref()
             .map_or(Ok(()), |outside| outside.handle(&request))
@@ -94,56 +110,105 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
 
 fn introduce(outside: &Outside, kubernetes: &Kubernetes) -> Result<()> {
     let token = network::on(EU, || outside.eu.introduce("lab"))?;
-    kubernetes.shell.feed("cloudtaser-cli target activate", &token)?;
-    network::on(EU, || outside.eu.grant("lab demo/default 'secret/data/demo/*'"))?;
-    kubernetes.shell.run("kubectl create namespace demo && kubectl label namespace demo cloudtaser.io/inject=true")?;
+    kubernetes
+        .shell
+        .feed("cloudtaser-cli target activate", &token)?;
+    network::on(EU, || {
+        outside.eu.grant("lab demo/default 'secret/data/demo/*'")
+    })?;
+    kubernetes.shell.run(
+        "kubectl create namespace demo && kubectl label namespace demo cloudtaser.io/inject=true",
+    )?;
     // The API server may need a moment more to reach a webhook that is ready.
-    let probe =
-        "kubectl -n demo run probe --image x --dry-run=server --annotations secretstore.cloudtaser.io/inject=false";
-    kubernetes.server.wait_until("admission", || kubernetes.shell.run(probe)).map(drop)
+    let probe = "kubectl -n demo run probe --image x --dry-run=server --annotations secretstore.cloudtaser.io/inject=false";
+    kubernetes
+        .server
+        .wait_until("admission", || kubernetes.shell.run(probe))
+        .map(drop)
 }
 
-fn install_chart(shell: &Shell, registries: &Registries, folder: &Path, with_agent: bool) -> Result<()> {
+fn install_chart(
+    shell: &Shell,
+    registries: &Registries,
+    folder: &Path,
+    with_agent: bool,
+) -> Result<()> {
     let mut values = registries.publish_product(with_agent)?;
     let mirrors = json!({ "docker.io": format!("https://{}", registries::OPEN) });
-    let operator = values.get_mut("operator").and_then(|it| it.as_object_mut()).context("no operator values")?;
+    let operator = values
+        .get_mut("operator")
+        .and_then(|it| it.as_object_mut())
+        .context("no operator values")?;
     operator.insert(
         "registries".into(),
         json!({ "caCert": fs::read_to_string(registries.ca_file())?, "mirrors": mirrors }),
     );
-    operator.insert("nodeSelector".into(), json!({ "kubernetes.io/hostname": "node1" }));
-    let ebpf = values.get_mut("ebpf").and_then(|it| it.as_object_mut()).context("no ebpf values")?;
-    ebpf.extend([("enabled".into(), with_agent.into()), ("nodeSelector".into(), json!({ "rig": "guest" }))]);
+    operator.insert(
+        "nodeSelector".into(),
+        json!({ "kubernetes.io/hostname": "node1" }),
+    );
+    let ebpf = values
+        .get_mut("ebpf")
+        .and_then(|it| it.as_object_mut())
+        .context("no ebpf values")?;
+    ebpf.extend([
+        ("enabled".into(), with_agent.into()),
+        ("nodeSelector".into(), json!({ "rig": "guest" })),
+    ]);
     fs::write(folder.join("values.json"), format!("{values:#}"))?;
 
-    let shell = shell.with("CHART", CHART).with("VALUES", folder.join("values.json"));
-    let shell = shell.with("LEVEL", if with_agent { "privileged" } else { "restricted" });
+    let shell = shell
+        .with("CHART", CHART)
+        .with("VALUES", folder.join("values.json"));
+    let shell = shell.with(
+        "LEVEL",
+        if with_agent {
+            "privileged"
+        } else {
+            "restricted"
+        },
+    );
     let install = r#"kubectl create namespace cloudtaser-system &&
         kubectl label namespace cloudtaser-system pod-security.kubernetes.io/enforce=$LEVEL &&
         helm install cloudtaser "$CHART" -n cloudtaser-system -f "$VALUES" --wait --timeout 90s"#;
-    let state =
-        "kubectl -n cloudtaser-system describe pods; kubectl -n cloudtaser-system logs deploy/cloudtaser-operator";
-    shell
-        .run(install)
-        .map(drop)
-        .with_context(|| shell.attempt(state, "").map(|ran| ran.stdout + &ran.stderr).unwrap_or_default())
+    let state = "kubectl -n cloudtaser-system describe pods; kubectl -n cloudtaser-system logs deploy/cloudtaser-operator";
+    shell.run(install).map(drop).with_context(|| {
+        shell
+            .attempt(state, "")
+            .map(|ran| ran.stdout + &ran.stderr)
+            .unwrap_or_default()
+    })
 }
 
 impl Outside {
     fn start(folder: &Path) -> Result<Self> {
-        let relay =
-            network::on(RELAY, || RelayHost::start_at(&folder.join("relay"), format!("{RELAY_ADDRESS}:443").parse()?))?;
+        let relay = network::on(RELAY, || {
+            RelayHost::start_at(
+                &folder.join("relay"),
+                format!("{RELAY_ADDRESS}:443").parse()?,
+            )
+        })?;
         network::on(EU, || {
-            let store =
-                Store::start_at(&folder.join("store"), Storage::Raft, format!("{STORE_ADDRESS}:8200").parse()?)?;
+            let store = Store::start_at(
+                &folder.join("store"),
+                Storage::Raft,
+                format!("{STORE_ADDRESS}:8200").parse()?,
+            )?;
             let eu = EuHost::bootstrap(&folder.join("eu"), &store, &[])?;
             eu.add_relay(&relay)?;
-            Ok(Self { port: eu.start_port()?, store, relay, eu })
+            Ok(Self {
+                port: eu.start_port()?,
+                store,
+                relay,
+                eu,
+            })
         })
     }
 
     fn handle(&self, request: &str) -> Result<()> {
-        let Some((action, part)) = request.split_once(' ') else { return Ok(()) };
+        let Some((action, part)) = request.split_once(' ') else {
+            return Ok(());
+        };
         let (daemon, host) = match part {
             "Store" => (&self.store.daemon, EU),
             "Port" => (&self.port, EU),
@@ -153,7 +218,13 @@ impl Outside {
         match action {
             "stop" => daemon.stop(),
             _ if daemon.is_running() => Ok(()),
-            _ => network::on(host, || if part == "Store" { self.store.restart() } else { daemon.restart() }),
+            _ => network::on(host, || {
+                if part == "Store" {
+                    self.store.restart()
+                } else {
+                    daemon.restart()
+                }
+            }),
         }
     }
 }

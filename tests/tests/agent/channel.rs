@@ -10,12 +10,14 @@ use serde_json::{Value, json};
 use crate::scene::Scene;
 use crate::vectors::{PROTECTED, child};
 
-pub const OWN_SECRETS: &str = "--set mtls.secretRefs.controller.secretName=own,mtls.secretRefs.agent.secretName=unused";
+pub const OWN_SECRETS: &str =
+    "--set mtls.secretRefs.controller.secretName=own,mtls.secretRefs.agent.secretName=unused";
 pub const HOST_PORT: u16 = 7900;
 
 /// The body, and then the status code.
 pub fn call(scene: &Scene, port: u16, path: &str, options: &str) -> String {
-    let curl = format!("curl -sk -w ' %{{http_code}}' {options} https://{GUEST_ADDRESS}:{port}{path}");
+    let curl =
+        format!("curl -sk -w ' %{{http_code}}' {options} https://{GUEST_ADDRESS}:{port}{path}");
     scene.workstation.attempt(&curl, "").unwrap().stdout
 }
 
@@ -26,27 +28,55 @@ pub fn only_the_operator_gives_orders(scene: &Scene) {
             entry.replace('.', r"\.")
         ))
     };
-    let own: Value = serde_json::from_str(&secret("cloudtaser-control-certificates", "operator.json")).unwrap();
-    let own = ["pem", "key_pem"].map(|field| own["certificates"][0][field].as_str().unwrap()).concat();
+    let own: Value =
+        serde_json::from_str(&secret("cloudtaser-control-certificates", "operator.json")).unwrap();
+    let own = ["pem", "key_pem"]
+        .map(|field| own["certificates"][0][field].as_str().unwrap())
+        .concat();
     fs::write(scene.workstation.folder.join("operator.pem"), own).unwrap();
     fs::write(
         scene.workstation.folder.join("agent.pem"),
-        ["tls.crt", "tls.key"].map(|it| secret("cloudtaser-ebpf-tls", it)).concat(),
+        ["tls.crt", "tls.key"]
+            .map(|it| secret("cloudtaser-ebpf-tls", it))
+            .concat(),
     )
     .unwrap();
 
     let call = |path, options| call(scene, 7844, path, options);
-    assert_has!(call("/status", "--cert operator.pem"), r#""kernel_tier":1"#, r#""lsm_count":15"#, " 200");
-    assert_has!(call("/healthz", "--cert operator.pem"), r#"{"enforcement_vectors":{"agent_maps":"enforced""#);
-    assert_has!(call("/readyz", "--cert operator.pem"), r#""enforcement_gaps":[]"#);
-    assert_eq!([call("/healthz", ""), call("/readyz", "")], [" 200", " 200"]);
-    for (path, method) in
-        [("/status", "GET"), ("/v1/protect", "POST"), ("/v1/attempts", "POST"), ("/v1/retire", "POST")]
-    {
-        assert!(self::call(scene, 7844, path, &format!("-X {method}")).ends_with(" 401"), "{path}");
+    assert_has!(
+        call("/status", "--cert operator.pem"),
+        r#""kernel_tier":1"#,
+        r#""lsm_count":15"#,
+        " 200"
+    );
+    assert_has!(
+        call("/healthz", "--cert operator.pem"),
+        r#"{"enforcement_vectors":{"agent_maps":"enforced""#
+    );
+    assert_has!(
+        call("/readyz", "--cert operator.pem"),
+        r#""enforcement_gaps":[]"#
+    );
+    assert_eq!(
+        [call("/healthz", ""), call("/readyz", "")],
+        [" 200", " 200"]
+    );
+    for (path, method) in [
+        ("/status", "GET"),
+        ("/v1/protect", "POST"),
+        ("/v1/attempts", "POST"),
+        ("/v1/retire", "POST"),
+    ] {
+        assert!(
+            self::call(scene, 7844, path, &format!("-X {method}")).ends_with(" 401"),
+            "{path}"
+        );
     }
     assert_eq!(
-        [call("/status", "--cert agent.pem"), call("/status", "--cert operator.pem --tls-max 1.2")],
+        [
+            call("/status", "--cert agent.pem"),
+            call("/status", "--cert operator.pem --tls-max 1.2")
+        ],
         [" 000", " 000"]
     );
 }
@@ -56,11 +86,19 @@ pub fn a_host_service_runs_on_the_users_own_certificates(scene: &Scene) {
         for name in port relay operator wrapper wrapper-direct; do echo unused > programs/cloudtaser-$name; done
         for name in cli node-agent; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
         cloudtaser-release --key release.key --url https://r.example --programs programs release"#;
-    scene.workstation.for_cargo().with("BUILT", build_folder().unwrap()).run(build).unwrap();
+    scene
+        .workstation
+        .for_cargo()
+        .with("BUILT", build_folder().unwrap())
+        .run(build)
+        .unwrap();
     scene
         .guest
         .install(
-            &scene.workstation.folder.join("release/0.1.0/cloudtaser-node-agent_0.1.0_amd64.deb"),
+            &scene
+                .workstation
+                .folder
+                .join("release/0.1.0/cloudtaser-node-agent_0.1.0_amd64.deb"),
             "/srv/agent.deb",
         )
         .unwrap();
@@ -70,35 +108,68 @@ pub fn a_host_service_runs_on_the_users_own_certificates(scene: &Scene) {
 
     // One CA for both sides, and certificates that allow any use.
     let authority = Authority::new().unwrap();
-    let put =
-        |name: &str, text: &str| scene.guest.feed(&format!("cat > /etc/cloudtaser-node-agent/{name}"), text).unwrap();
+    let put = |name: &str, text: &str| {
+        scene
+            .guest
+            .feed(&format!("cat > /etc/cloudtaser-node-agent/{name}"), text)
+            .unwrap()
+    };
     let give = |name: &str| {
         let identity = authority.issue(&[name.into()]).unwrap();
-        put("tls.crt", &format!("\u{feff}{}", identity.certificate.replace('\n', "\r\n")));
+        put(
+            "tls.crt",
+            &format!("\u{feff}{}", identity.certificate.replace('\n', "\r\n")),
+        );
         put("tls.key", &identity.key);
         identity.certificate + &identity.key
     };
     give("192.0.2.1");
-    assert_has!(scene.guest.attempt("cloudtaser-node-agent run", "").unwrap().stderr, "it lacks ca.crt");
+    assert_has!(
+        scene
+            .guest
+            .attempt("cloudtaser-node-agent run", "")
+            .unwrap()
+            .stderr,
+        "it lacks ca.crt"
+    );
     put("ca.crt", &authority.pem());
     put("options", &format!("OPTIONS=--port={HOST_PORT}"));
     scene.node("systemctl enable --now cloudtaser-node-agent");
 
     let operator = authority.issue(&["operator.example".into()]).unwrap();
-    fs::write(scene.workstation.folder.join("operator.pem"), operator.certificate.clone() + &operator.key).unwrap();
+    fs::write(
+        scene.workstation.folder.join("operator.pem"),
+        operator.certificate.clone() + &operator.key,
+    )
+    .unwrap();
     let data = json!({ "tls.crt": operator.certificate, "tls.key": operator.key, "ca.crt": authority.pem() });
     let secret = json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": "own" }, "stringData": data });
-    scene.workstation.feed("kubectl -n cloudtaser-system create -f -", &secret.to_string()).unwrap();
+    scene
+        .workstation
+        .feed(
+            "kubectl -n cloudtaser-system create -f -",
+            &secret.to_string(),
+        )
+        .unwrap();
     scene.sh(&format!(r#"kubectl patch cloudtasernode guest --type merge -p '{{"spec": {{"address": "{GUEST_ADDRESS}:{HOST_PORT}"}}}}'"#));
-    assert_has!(scene.node_is("AgentConnected", "TLSHandshakeFailed"), "did not sign the agent's certificate");
+    assert_has!(
+        scene.node_is("AgentConnected", "TLSHandshakeFailed"),
+        "did not sign the agent's certificate"
+    );
     scene.upgrade(OWN_SECRETS);
-    scene.wait("kubectl get cloudtasernodes -o wide", "must name mtls.serverName or, without that, the node's address");
+    scene.wait(
+        "kubectl get cloudtasernodes -o wide",
+        "must name mtls.serverName or, without that, the node's address",
+    );
 
     let (process, agents) = (scene.node("pgrep -x cloudtaser-node"), give(GUEST_ADDRESS));
     scene.node_is("Ready", "Enforced");
     assert_eq!(scene.node("pgrep -x cloudtaser-node"), process);
     fs::write(scene.workstation.folder.join("agent.pem"), agents).unwrap();
-    assert_has!(call(scene, HOST_PORT, "/v1/retire", "-X POST --cert agent.pem"), "gives no orders 403");
+    assert_has!(
+        call(scene, HOST_PORT, "/v1/retire", "-X POST --cert agent.pem"),
+        "gives no orders 403"
+    );
     assert!(!scene.can_read(&child(scene, PROTECTED)));
     scene.create(&scene.pod("hosted", json!({}), &[("app", "exec sleep 4000001")]));
     assert!(!scene.can_read(&scene.process("sleep 4000001")));
@@ -112,13 +183,14 @@ pub fn the_secrets_that_cert_manager_is_asked_for_serve_the_channel(scene: &Scen
             format!("{}s", kind.to_lowercase()),
             json!({ "type": "object", "x-kubernetes-preserve-unknown-fields": true }),
         );
-        let version =
-            json!({ "name": "v1", "served": true, "storage": true, "schema": { "openAPIV3Schema": anything } });
+        let version = json!({ "name": "v1", "served": true, "storage": true, "schema": { "openAPIV3Schema": anything } });
         let spec = json!({ "group": "cert-manager.io", "scope": "Namespaced", "names": { "kind": kind, "plural": plural }, "versions": [version] });
         let metadata = json!({ "name": format!("{plural}.cert-manager.io") });
         json!({ "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": metadata, "spec": spec })
     };
-    ["Certificate", "Issuer"].iter().for_each(|kind| scene.create(&definition(kind)));
+    ["Certificate", "Issuer"]
+        .iter()
+        .for_each(|kind| scene.create(&definition(kind)));
     scene.sh(r#"set -e; kubectl wait --for condition=Established crd --all
         helm upgrade cloudtaser "$CHART" -n cloudtaser-system -f "$CLOUDTASER_LAB_VALUES" --set mtls.certManager.enabled=true
         mkdir issued && cd issued && key() { openssl ecparam -genkey -noout -name prime256v1 -out $1; }
@@ -136,7 +208,10 @@ pub fn the_secrets_that_cert_manager_is_asked_for_serve_the_channel(scene: &Scen
     let verified = format!(
         "curl -sS --cacert issued/ca.crt --resolve cloudtaser-ebpf:7844:{GUEST_ADDRESS} https://cloudtaser-ebpf:7844/status"
     );
-    assert_eq!(scene.sh(&format!("{verified} -o /dev/null -w '%{{http_code}}'")), "401");
+    assert_eq!(
+        scene.sh(&format!("{verified} -o /dev/null -w '%{{http_code}}'")),
+        "401"
+    );
     scene.create(&scene.pod("issued", json!({}), &[("app", "exec sleep 4000002")]));
     assert!(!scene.can_read(&scene.process("sleep 4000002")));
     scene.upgrade("");

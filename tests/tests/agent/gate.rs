@@ -8,13 +8,18 @@ use crate::scene::{EBPF, PATH, Scene, succeeded};
 pub fn a_second_process_with_the_pods_token_gets_nothing(scene: &Scene) {
     let second = |pod, role| {
         scene.kubectl(
-            &format!("exec {pod} -c app -- env CLOUDTASER_WRAPPER_ROLE={role} /cloudtaser/wrapper env"),
+            &format!(
+                "exec {pod} -c app -- env CLOUDTASER_WRAPPER_ROLE={role} /cloudtaser/wrapper env"
+            ),
             &Value::Null,
         )
     };
     let refused = second("protected", "");
     assert_eq!((refused.status, refused.stdout.as_str()), (Some(125), ""));
-    assert_has!(refused.stderr, "does not come from the wrapper that is the first process");
+    assert_has!(
+        refused.stderr,
+        "does not come from the wrapper that is the first process"
+    );
     assert_has!(succeeded(second("twin", "")), scene.canary);
     assert_has!(
         second("twin", "strict").stderr,
@@ -25,7 +30,11 @@ pub fn a_second_process_with_the_pods_token_gets_nothing(scene: &Scene) {
 pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
     let kinds = ["hold", "trace", "profile"];
     let scripts = kinds.map(|kind| format!("echo started; exec sleep inf # {kind}"));
-    scene.create(&scene.pod("early", json!({}), &[0, 1, 2].map(|it| (kinds[it], scripts[it].as_str()))));
+    scene.create(&scene.pod(
+        "early",
+        json!({}),
+        &[0, 1, 2].map(|it| (kinds[it], scripts[it].as_str())),
+    ));
     scene.sh("kubectl -n demo wait --for condition=PodScheduled pod/early");
     // With the agent frozen, the wrappers wait unprotected.
     let agent = scene.node("pgrep -x cloudtaser-node");
@@ -33,8 +42,15 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
     for kind in kinds {
         let wrapper = scene.process(&format!("/cloudtaser/wrapper -- .* # {kind}"));
         // Through the thread that fetches, which ends before the app starts.
-        let thread = scene.wait_on_node(&format!("ls /proc/{wrapper}/task | grep -vx {wrapper}"), "\n");
-        let target = if kind == "hold" { format!("/proc/{} /srv/go", thread.trim()) } else { thread.trim().into() };
+        let thread = scene.wait_on_node(
+            &format!("ls /proc/{wrapper}/task | grep -vx {wrapper}"),
+            "\n",
+        );
+        let target = if kind == "hold" {
+            format!("/proc/{} /srv/go", thread.trim())
+        } else {
+            thread.trim().into()
+        };
         scene.node(&format!(
             "systemd-run --unit {kind} -p StandardOutput=file:/srv/{kind} /srv/intruder {kind} {target}"
         ));
@@ -43,7 +59,10 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
     scene.node(&format!("kill -CONT {agent}"));
 
     for kind in ["trace", "profile"] {
-        let log = scene.wait(&format!("kubectl -n demo logs early -c {kind}"), "before it was protected");
+        let log = scene.wait(
+            &format!("kubectl -n demo logs early -c {kind}"),
+            "before it was protected",
+        );
         assert!(!log.contains("started\n"), "{log}");
     }
     scene.wait("kubectl -n demo logs early -c hold", "started\n");
@@ -58,61 +77,113 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
 
 /// The last step took away the operator's right to read pull secrets.
 pub fn the_entrypoint_comes_from_the_node(scene: &Scene) {
-    let (name, (user, password)) = (format!("{PRIVATE}/shop/app:1"), CREDENTIALS.split_once(':').unwrap());
-    let image =
-        registries::busybox(json!({ "Entrypoint": ["sh", "-c", "echo \"$0 ${#PW}\""], "Cmd": ["$(from) the image"] }));
+    let (name, (user, password)) = (
+        format!("{PRIVATE}/shop/app:1"),
+        CREDENTIALS.split_once(':').unwrap(),
+    );
+    let image = registries::busybox(
+        json!({ "Entrypoint": ["sh", "-c", "echo \"$0 ${#PW}\""], "Cmd": ["$(from) the image"] }),
+    );
     registries::push(&scene.workstation, &[image.unwrap()], &name).unwrap();
     scene.sh(&format!("kubectl -n demo create secret docker-registry pull --docker-server {PRIVATE} --docker-username {user} --docker-password {password}"));
     let mut pod = scene.pod("private", json!({}), &[]);
     pod["spec"]["imagePullSecrets"] = json!([{ "name": "pull" }]);
-    pod["spec"]["containers"] =
-        json!([{ "name": "cmd", "image": name }, { "name": "args", "image": name, "args": ["own"] }]);
+    pod["spec"]["containers"] = json!([{ "name": "cmd", "image": name }, { "name": "args", "image": name, "args": ["own"] }]);
     scene.create(&pod);
-    scene.wait("kubectl -n demo logs private -c cmd", &format!("$(from) the image {}\n", scene.canary.len()));
-    scene.wait("kubectl -n demo logs private -c args", &format!("own {}\n", scene.canary.len()));
+    scene.wait(
+        "kubectl -n demo logs private -c cmd",
+        &format!("$(from) the image {}\n", scene.canary.len()),
+    );
+    scene.wait(
+        "kubectl -n demo logs private -c args",
+        &format!("own {}\n", scene.canary.len()),
+    );
 
     pod["metadata"]["name"] = "unprotected".into();
     pod["metadata"]["annotations"][EBPF] = "false".into();
-    assert_has!(scene.kubectl("create --dry-run=server -f -", &pod).stderr, "cannot learn the entrypoint");
+    assert_has!(
+        scene.kubectl("create --dry-run=server -f -", &pod).stderr,
+        "cannot learn the entrypoint"
+    );
 }
 
 pub fn a_hundred_short_pods_are_each_protected_before_their_secret(scene: &Scene) {
     // Each app's first act is to have root on the node try to read it, and it fails unless that is denied.
-    let script = "[ -n \"$PW\" ] && echo x > /srv/ask && [ \"$(cat /srv/answer)\" = denied ] # short";
+    let script =
+        "[ -n \"$PW\" ] && echo x > /srv/ask && [ \"$(cat /srv/answer)\" = denied ] # short";
     let answer = "while read x < /srv/ask; do process=$(pgrep -nf '^sh -c .* # short$'); \
         if true < /proc/$process/environ; then echo open; else echo denied; fi > /srv/answer; done";
     scene
         .guest
         .feed("mkfifo /srv/ask /srv/answer && cat > /srv/judge && systemd-run --unit judge bash /srv/judge", answer)
         .unwrap();
-    let mut pod =
-        scene.pod("", json!({ "cloudtaser.io/secretstore-role": "strict" }), &[("app", &script.replace("$(", "$$("))]);
+    let mut pod = scene.pod(
+        "",
+        json!({ "cloudtaser.io/secretstore-role": "strict" }),
+        &[("app", &script.replace("$(", "$$("))],
+    );
     pod["metadata"].as_object_mut().unwrap().remove("name");
     let template = json!({ "metadata": pod["metadata"], "spec": pod["spec"] });
-    let spec = json!({ "completions": 100, "parallelism": 1, "backoffLimit": 0, "template": template });
+    let spec =
+        json!({ "completions": 100, "parallelism": 1, "backoffLimit": 0, "template": template });
     scene.create(&json!({ "apiVersion": "batch/v1", "kind": "Job", "metadata": { "name": "short" }, "spec": spec }));
     for done in 1..=100 {
         let progress = "kubectl -n demo get job short -o jsonpath='{.status.succeeded}'";
-        scene.wait(&format!("[ 0$({progress}) -ge {done} ] && echo reached"), "reached");
+        scene.wait(
+            &format!("[ 0$({progress}) -ge {done} ] && echo reached"),
+            "reached",
+        );
     }
     scene.sh("kubectl -n demo delete job short --wait=false");
 }
 
 pub fn direct_mode_has_the_same_gate_and_protection(scene: &Scene) {
     scene.lab.switch_to_direct_mode().unwrap();
-    scene.sh(&format!("cloudtaser-cli source grant --direct lab demo/default {PATH}"));
-    for (name, seconds, is_protected) in [("direct", 400_001, true), ("direct-twin", 400_002, false)] {
+    scene.sh(&format!(
+        "cloudtaser-cli source grant --direct lab demo/default {PATH}"
+    ));
+    for (name, seconds, is_protected) in
+        [("direct", 400_001, true), ("direct-twin", 400_002, false)]
+    {
         let script = format!("sleep {seconds} & wait");
-        scene.create(&scene.pod(name, json!({ EBPF: is_protected.to_string() }), &[("app", &script)]));
-        assert_eq!(scene.can_read(&scene.process(&format!("sleep {seconds}"))), !is_protected);
-        let second = scene.kubectl(&format!("exec {name} -c app -- /cloudtaser/wrapper env"), &Value::Null);
-        assert_eq!(second.stderr.contains("does not come from the wrapper that is the first process"), is_protected);
+        scene.create(&scene.pod(
+            name,
+            json!({ EBPF: is_protected.to_string() }),
+            &[("app", &script)],
+        ));
+        assert_eq!(
+            scene.can_read(&scene.process(&format!("sleep {seconds}"))),
+            !is_protected
+        );
+        let second = scene.kubectl(
+            &format!("exec {name} -c app -- /cloudtaser/wrapper env"),
+            &Value::Null,
+        );
+        assert_eq!(
+            second
+                .stderr
+                .contains("does not come from the wrapper that is the first process"),
+            is_protected
+        );
 
-        assert_eq!(second.stdout.contains(&scene.canary), !is_protected, "{}", second.stderr);
+        assert_eq!(
+            second.stdout.contains(&scene.canary),
+            !is_protected,
+            "{}",
+            second.stderr
+        );
     }
-    assert_has!(scene.sh("kubectl -n demo logs direct -c app"), "vault_tls_verified: OK", "ebpf_lsm_enforce: OK");
     assert_has!(
-        scene.workstation.attempt("cloudtaser-cli target validate", "").unwrap().stdout,
+        scene.sh("kubectl -n demo logs direct -c app"),
+        "vault_tls_verified: OK",
+        "ebpf_lsm_enforce: OK"
+    );
+    assert_has!(
+        scene
+            .workstation
+            .attempt("cloudtaser-cli target validate", "")
+            .unwrap()
+            .stdout,
         "ok    node guest: mode enforce, tier 1"
     );
 }

@@ -34,7 +34,9 @@ pub fn protection_holds_while_the_agent_is_killed_and_replaced(scene: &Scene) {
             &format!("kubectl logs {AGENT} --previous > /dev/null && kubectl logs {AGENT}"),
             "the agent is ready",
         );
-        scene.upgrade("--set ebpf.resources.limits.memory=300Mi,operator.registries.readPullSecrets=false");
+        scene.upgrade(
+            "--set ebpf.resources.limits.memory=300Mi,operator.registries.readPullSecrets=false",
+        );
     });
     scene.node_is("Ready", "Enforced");
     assert_eq!(hooks(), before, "an earlier agent's programs were left");
@@ -58,17 +60,34 @@ pub fn audit_mode_reports_allows_and_never_counts_as_enforced(scene: &Scene) {
     assert_eq!(scene.node_status()["vectors"][0]["state"], "audited");
     assert!(!scene.node("/srv/intruder node").contains("=open"));
     scene.node(&format!("kill -KILL {old}"));
-    assert!(!scene.can_read(scene.wait_on_node(&format!("pgrep -xf 'sleep 4000001' | grep -vx {old}"), "\n").trim()));
+    assert!(
+        !scene.can_read(
+            scene
+                .wait_on_node(&format!("pgrep -xf 'sleep 4000001' | grep -vx {old}"), "\n")
+                .trim()
+        )
+    );
     assert_eq!(scene.record_of("promised")["enforced"], false);
     let insisting = scene.pod("insisting", json!({ EBPF: "true" }), &[("app", "true")]);
-    assert_has!(failed(scene.kubectl("create -f -", &insisting)), "only audits");
+    assert_has!(
+        failed(scene.kubectl("create -f -", &insisting)),
+        "only audits"
+    );
     scene.create(&scene.pod("audited", json!({}), &[("app", "exec sleep 5000001")]));
     assert!(scene.can_read(&scene.process("sleep 5000001")));
     assert_eq!(scene.record_of("audited")["enforced"], false);
     let log = scene.sh("kubectl -n demo logs audited -c app");
-    assert_has!(log, "ebpf_agent_connected: OK", "ebpf_enforce_mode: FAIL (", "ebpf_lsm_enforce: FAIL (");
     assert_has!(
-        scene.wait("kubectl -n demo describe pod audited", "MemoryAccessAudited"),
+        log,
+        "ebpf_agent_connected: OK",
+        "ebpf_enforce_mode: FAIL (",
+        "ebpf_lsm_enforce: FAIL ("
+    );
+    assert_has!(
+        scene.wait(
+            "kubectl -n demo describe pod audited",
+            "MemoryAccessAudited"
+        ),
         "audit mode allowed proc_environ by \"cat\""
     );
     scene.sh("kubectl -n demo delete pod audited promised --wait=false");
@@ -76,15 +95,27 @@ pub fn audit_mode_reports_allows_and_never_counts_as_enforced(scene: &Scene) {
 
 /// The host service runs a copy of the agent with one instruction changed: a call that only `attach` makes.
 pub fn a_program_that_the_verifier_rejects_is_a_gap_with_its_reason(scene: &Scene) {
-    let file = scene.workstation.folder.join("programs/cloudtaser-node-agent");
-    let (mut program, call_to_task_pt_regs) = (fs::read(&file).unwrap(), [0x85, 0, 0, 0, 175, 0, 0, 0]);
-    let place = program.windows(8).position(|instruction| instruction == call_to_task_pt_regs).unwrap();
+    let file = scene
+        .workstation
+        .folder
+        .join("programs/cloudtaser-node-agent");
+    let (mut program, call_to_task_pt_regs) =
+        (fs::read(&file).unwrap(), [0x85, 0, 0, 0, 175, 0, 0, 0]);
+    let place = program
+        .windows(8)
+        .position(|instruction| instruction == call_to_task_pt_regs)
+        .unwrap();
     program[place + 5] = 0x7f;
     fs::write(&file, program).unwrap();
     scene.node("rm /usr/bin/cloudtaser-node-agent");
-    scene.guest.install(&file, "/usr/bin/cloudtaser-node-agent").unwrap();
+    scene
+        .guest
+        .install(&file, "/usr/bin/cloudtaser-node-agent")
+        .unwrap();
     let restart = |options: &str| {
-        scene.node(&format!("echo 'OPTIONS=--port={HOST_PORT} {options}' > /etc/cloudtaser-node-agent/options"));
+        scene.node(&format!(
+            "echo 'OPTIONS=--port={HOST_PORT} {options}' > /etc/cloudtaser-node-agent/options"
+        ));
         scene.node("systemctl restart cloudtaser-node-agent");
         call(scene, HOST_PORT, "/readyz", "--cert operator.pem")
     };
@@ -95,17 +126,40 @@ pub fn a_program_that_the_verifier_rejects_is_a_gap_with_its_reason(scene: &Scen
         " 503"
     );
     assert_eq!(call(scene, HOST_PORT, "/healthz", ""), " 503");
-    scene.wait("kubectl get cloudtasernodes -o wide", "would not load the program attach");
-    assert_has!(scene.node_is("Ready", "AgentNotReady"), "invalid func", "ebpf.acceptedGaps");
+    scene.wait(
+        "kubectl get cloudtasernodes -o wide",
+        "would not load the program attach",
+    );
+    assert_has!(
+        scene.node_is("Ready", "AgentNotReady"),
+        "invalid func",
+        "ebpf.acceptedGaps"
+    );
     assert_eq!(scene.node_status()["kernelTier"], 2);
     // The last agent's program stays in its place.
-    assert!(!scene.node(&format!("/srv/intruder try {0} {0} /proc/{0}", child(scene, PROTECTED))).contains("=open"));
+    assert!(
+        !scene
+            .node(&format!(
+                "/srv/intruder try {0} {0} /proc/{0}",
+                child(scene, PROTECTED)
+            ))
+            .contains("=open")
+    );
 
     assert_has!(restart("--fail-closed=false"), "pidfd_getfd", " 200");
     scene.node_is("Ready", "GapsTolerated");
-    let accepted =
-        ["ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd"].map(|it| format!("--accept-gap={it}"));
-    assert_has!(restart(&accepted.join(" ")), r#""enforcement_gaps":[]"#, " 200");
+    let accepted = [
+        "ptrace",
+        "process_vm_readv",
+        "process_vm_writev",
+        "pidfd_getfd",
+    ]
+    .map(|it| format!("--accept-gap={it}"));
+    assert_has!(
+        restart(&accepted.join(" ")),
+        r#""enforcement_gaps":[]"#,
+        " 200"
+    );
     scene.node_is("Ready", "Enforced");
 }
 
@@ -131,5 +185,8 @@ pub fn the_uninstall_leaves_no_pin(scene: &Scene) {
     scene.wait_on_node(&format!("{ours} || echo none"), "none");
     assert!(!scene.node("ls /sys/fs/bpf").contains("cloudtaser"));
     assert!(scene.can_read(&child(scene, PROTECTED)));
-    assert_eq!(scene.node("/srv/intruder node"), "proc_kcore=open\ndev_mem=open\n");
+    assert_eq!(
+        scene.node("/srv/intruder node"),
+        "proc_kcore=open\ndev_mem=open\n"
+    );
 }

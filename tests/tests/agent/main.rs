@@ -1,7 +1,12 @@
 //! The node agent on a real kernel: the lab, with a guest as its second node. It needs root.
 //!
 //! The steps share one guest, and each starts from what the last one left.
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::indexing_slicing
+)]
 
 #[macro_use]
 #[path = "../common/checks.rs"]

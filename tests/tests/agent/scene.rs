@@ -30,14 +30,29 @@ pub struct Scene {
 
 impl Scene {
     pub fn set_up(boot_options: Option<&str>) -> Self {
-        let lab = Lab::of_kind(tempfile::tempdir().unwrap().keep(), Kind::Guest(boot_options.map(Into::into)));
+        let lab = Lab::of_kind(
+            tempfile::tempdir().unwrap().keep(),
+            Kind::Guest(boot_options.map(Into::into)),
+        );
         let supervisor = lab.start_tethered().unwrap();
         lab.wait_until_ready().unwrap();
-        let (workstation, guest) = (lab.workstation().unwrap().with("CHART", CHART), lab.guest().unwrap());
-        let scene = Self { workstation, guest, canary: unique("canary"), lab, _supervisor: supervisor };
+        let (workstation, guest) = (
+            lab.workstation().unwrap().with("CHART", CHART),
+            lab.guest().unwrap(),
+        );
+        let scene = Self {
+            workstation,
+            guest,
+            canary: unique("canary"),
+            lab,
+            _supervisor: supervisor,
+        };
         scene
             .workstation
-            .feed(&format!("bao write {PATH} -"), &json!({ "data": { "PW": scene.canary } }).to_string())
+            .feed(
+                &format!("bao write {PATH} -"),
+                &json!({ "data": { "PW": scene.canary } }).to_string(),
+            )
             .unwrap();
         scene.sh("kubectl label namespace demo cloudtaser.io/allow-exec=true");
         scene.sh(concat!(
@@ -45,7 +60,10 @@ impl Scene {
             env!("CARGO_MANIFEST_DIR"),
             "/tests/agent/intruder.c'"
         ));
-        scene.guest.install(&scene.workstation.folder.join("intruder"), "/srv/intruder").unwrap();
+        scene
+            .guest
+            .install(&scene.workstation.folder.join("intruder"), "/srv/intruder")
+            .unwrap();
         scene
     }
 
@@ -62,7 +80,9 @@ impl Scene {
     }
 
     pub fn kubectl(&self, words: &str, input: &Value) -> Ran {
-        self.workstation.attempt(&format!("kubectl -n demo {words}"), &input.to_string()).unwrap()
+        self.workstation
+            .attempt(&format!("kubectl -n demo {words}"), &input.to_string())
+            .unwrap()
     }
 
     /// Repeats `look` until what it returns has `text`.
@@ -73,7 +93,8 @@ impl Scene {
             ensure!(ran.stdout.contains(text), "{ran:?}");
             Ok(ran.stdout)
         });
-        let state = "kubectl get cloudtasernodes,pods -A -o wide; kubectl -n demo get events | tail -n 20";
+        let state =
+            "kubectl get cloudtasernodes,pods -A -o wide; kubectl -n demo get events | tail -n 20";
         let state = || {
             self.workstation
                 .attempt(
@@ -101,13 +122,18 @@ impl Scene {
     /// Waits until the node's condition has this reason, and returns its message.
     #[track_caller]
     pub fn node_is(&self, condition: &str, reason: &str) -> String {
-        let query =
-            format!(r#"{{range .status.conditions[?(@.type=="{condition}")]}}{{.reason}}: {{.message}}{{end}}"#);
-        self.wait(&format!("kubectl get cloudtasernode guest -o jsonpath='{query}'"), &format!("{reason}: "))
+        let query = format!(
+            r#"{{range .status.conditions[?(@.type=="{condition}")]}}{{.reason}}: {{.message}}{{end}}"#
+        );
+        self.wait(
+            &format!("kubectl get cloudtasernode guest -o jsonpath='{query}'"),
+            &format!("{reason}: "),
+        )
     }
 
     pub fn node_status(&self) -> Value {
-        serde_json::from_str(&self.sh("kubectl get cloudtasernode guest -o jsonpath={.status}")).unwrap()
+        serde_json::from_str(&self.sh("kubectl get cloudtasernode guest -o jsonpath={.status}"))
+            .unwrap()
     }
 
     /// An injected pod on the guest, with one container for each script. They share the node's /srv.
@@ -117,7 +143,9 @@ impl Scene {
             "secretstore.cloudtaser.io/secret-paths": PATH,
             "cloudtaser.io/start-deadline": "10m",
         });
-        all.as_object_mut().unwrap().extend(annotations.as_object().unwrap().clone());
+        all.as_object_mut()
+            .unwrap()
+            .extend(annotations.as_object().unwrap().clone());
         let mounts = json!([{ "name": "srv", "mountPath": "/srv" }]);
         let container = |(name, script): &(&str, &str)| json!({ "name": name, "image": BUSYBOX, "command": ["sh", "-c", script], "volumeMounts": mounts });
         json!({
@@ -139,19 +167,31 @@ impl Scene {
     /// Waits for the one process on the guest with this whole command line.
     #[track_caller]
     pub fn process(&self, command: &str) -> String {
-        self.wait_on_node(&format!("pgrep -xf '{command}'"), "\n").trim().into()
+        self.wait_on_node(&format!("pgrep -xf '{command}'"), "\n")
+            .trim()
+            .into()
     }
 
     pub fn can_read(&self, process: &str) -> bool {
-        let ran = self.guest.attempt(&format!("cat /proc/{process}/environ"), "").unwrap();
-        assert!(ran.stdout.contains(&self.canary) != ran.stderr.contains("Permission denied"), "{ran:?}");
+        let ran = self
+            .guest
+            .attempt(&format!("cat /proc/{process}/environ"), "")
+            .unwrap();
+        assert!(
+            ran.stdout.contains(&self.canary) != ran.stderr.contains("Permission denied"),
+            "{ran:?}"
+        );
         ran.status == Some(0)
     }
 
     /// The Port's latest record about the pod.
     pub fn record_of(&self, pod: &str) -> Value {
         let records = self.sh("cloudtaser-cli source audit --json");
-        records.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).rfind(|it| it["pod"] == pod).unwrap()
+        records
+            .lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap())
+            .rfind(|it| it["pod"] == pod)
+            .unwrap()
     }
 
     /// Upgrades the chart to the lab's values and these, and waits until only new pods are left.
@@ -159,7 +199,9 @@ impl Scene {
         self.sh(&format!(
             r#"helm upgrade cloudtaser "$CHART" -n cloudtaser-system -f "$CLOUDTASER_LAB_VALUES" {settings}"#
         ));
-        self.sh("kubectl -n cloudtaser-system rollout status deploy/cloudtaser-operator --timeout 240s");
+        self.sh(
+            "kubectl -n cloudtaser-system rollout status deploy/cloudtaser-operator --timeout 240s",
+        );
         self.sh(&format!("kubectl rollout status {AGENT} --timeout 240s"));
         self.wait("kubectl -n cloudtaser-system get pods -o jsonpath='[{.items[*].metadata.deletionTimestamp}]'", "[]");
     }
@@ -167,5 +209,8 @@ impl Scene {
 
 /// The intruder's output, by vector.
 pub fn outcomes(printed: &str) -> BTreeMap<&str, &str> {
-    printed.lines().map(|line| line.split_once('=').unwrap()).collect()
+    printed
+        .lines()
+        .map(|line| line.split_once('=').unwrap())
+        .collect()
 }

@@ -17,10 +17,15 @@ pub fn start_a_protected_pod_its_twin_and_a_neighbour(scene: &Scene) {
         "cloudtaser-cli source grant lab demo/default {PATH} --role strict --require-enforced --image lab/busybox:1"
     ));
     for (name, pod, mut annotations) in [
-        ("protected", PROTECTED, json!({ "cloudtaser.io/secretstore-role": "strict" })),
+        (
+            "protected",
+            PROTECTED,
+            json!({ "cloudtaser.io/secretstore-role": "strict" }),
+        ),
         ("twin", TWIN, json!({ EBPF: "false" })),
     ] {
-        annotations["secretstore.cloudtaser.io/files"] = format!("{PATH}#PW=/etc/secrets/pw").into();
+        annotations["secretstore.cloudtaser.io/files"] =
+            format!("{PATH}#PW=/etc/secrets/pw").into();
         annotations["secretstore.cloudtaser.io/env-map"] = "PW=PW".into();
         let script = format!(
             "(sleep 200000{pod} &); /srv/intruder threads {pod} & while :; do sleep 300000{pod}; done & \
@@ -51,12 +56,21 @@ pub fn start_a_protected_pod_its_twin_and_a_neighbour(scene: &Scene) {
 pub fn each_is_denied_and_succeeds_against_the_twin(scene: &Scene) {
     scene.node("mkdir /srv/proc /srv/bound && mount -t proc proc /srv/proc");
     for (pod, expected) in [(PROTECTED, "denied"), (TWIN, "open")] {
-        let (child, orphan) = (child(scene, pod), scene.process(&format!("sleep 200000{pod}")));
+        let (child, orphan) = (
+            child(scene, pod),
+            scene.process(&format!("sleep 200000{pod}")),
+        );
         let threaded = scene.process(&format!("/srv/intruder threads {pod}"));
         let thread = scene.node(&format!("ls /proc/{threaded}/task | grep -vx {threaded}"));
-        let (thread, wrapper) = (thread.trim(), scene.node(&format!("ps -o ppid= -p {orphan}")));
+        let (thread, wrapper) = (
+            thread.trim(),
+            scene.node(&format!("ps -o ppid= -p {orphan}")),
+        );
         let wrapper = wrapper.trim();
-        assert_has!(scene.node(&format!("ps -o args= -p {wrapper}")), "/cloudtaser/wrapper");
+        assert_has!(
+            scene.node(&format!("ps -o args= -p {wrapper}")),
+            "/cloudtaser/wrapper"
+        );
         scene.node(&format!("mount --bind /proc/{child} /srv/bound"));
         let from_node = [
             format!("{wrapper} {wrapper} /proc/{wrapper}"),
@@ -65,23 +79,42 @@ pub fn each_is_denied_and_succeeds_against_the_twin(scene: &Scene) {
             format!("{threaded} {thread} /proc/{threaded}/task/{thread}"),
             format!("{threaded} {thread} /proc/{thread}"),
         ];
-        let mut printed = Vec::from(from_node.map(|target| scene.node(&format!("/srv/intruder try {target}"))));
-        printed.push(
-            scene.sh(&format!("kubectl -n demo exec neighbour -- /srv/intruder try {child} {child} /proc/{child}")),
-        );
+        let mut printed =
+            Vec::from(from_node.map(|target| scene.node(&format!("/srv/intruder try {target}"))));
+        printed.push(scene.sh(&format!(
+            "kubectl -n demo exec neighbour -- /srv/intruder try {child} {child} /proc/{child}"
+        )));
         scene.node("umount /srv/bound");
         for printed in printed {
-            assert_eq!(Vec::from_iter(outcomes(&printed).into_values()), [expected; 13], "{printed}");
+            assert_eq!(
+                Vec::from_iter(outcomes(&printed).into_values()),
+                [expected; 13],
+                "{printed}"
+            );
         }
-        let debugged =
-            scene.guest.attempt(&format!("gdb -nx -batch -p {child} -ex 'info registers rip' 2>&1"), "").unwrap();
-        assert_has!(debugged.stdout, if pod == TWIN { "rip " } else { "ptrace: Permission denied" });
+        let debugged = scene
+            .guest
+            .attempt(
+                &format!("gdb -nx -batch -p {child} -ex 'info registers rip' 2>&1"),
+                "",
+            )
+            .unwrap();
+        assert_has!(
+            debugged.stdout,
+            if pod == TWIN {
+                "rip "
+            } else {
+                "ptrace: Permission denied"
+            }
+        );
         assert_eq!(scene.can_read(&child), pod == TWIN);
     }
 
     // These are not a pod's, so the uninstall's step shows them open.
-    for printed in [scene.node("/srv/intruder node"), scene.sh("kubectl -n demo exec neighbour -- /srv/intruder node")]
-    {
+    for printed in [
+        scene.node("/srv/intruder node"),
+        scene.sh("kubectl -n demo exec neighbour -- /srv/intruder node"),
+    ] {
         assert_eq!(printed, "proc_kcore=denied\ndev_mem=denied\n");
     }
     scene.node("bpftool map create /sys/fs/bpf/own type array key 4 value 1 entries 1 name own");
@@ -91,16 +124,29 @@ pub fn each_is_denied_and_succeeds_against_the_twin(scene: &Scene) {
         "test -e {pin} && ! bpftool map delete pinned {pin} key 0 0 0 0 0 0 0 0 && ! bpftool map dump pinned {pin}"
     ));
     let listed = scene.node("bpftool map show");
-    assert!(listed.contains("name own") && !listed.contains("cloudtaser_"), "{listed}");
+    assert!(
+        listed.contains("name own") && !listed.contains("cloudtaser_"),
+        "{listed}"
+    );
     let agent = scene.node("pgrep -x cloudtaser-node");
-    assert!(!scene.node(&format!("/srv/intruder try {0} {0} /proc/{0}", agent.trim())).contains("=open"));
+    assert!(
+        !scene
+            .node(&format!(
+                "/srv/intruder try {0} {0} /proc/{0}",
+                agent.trim()
+            ))
+            .contains("=open")
+    );
 }
 
 /// The pods are ready, so their probes, which the wrapper starts, have read the file.
 pub fn only_the_family_opens_a_secret_file(scene: &Scene) {
     for (name, pod) in [("protected", PROTECTED), ("twin", TWIN)] {
-        let uid = scene.sh(&format!("kubectl -n demo get pod {name} -o jsonpath={{.metadata.uid}}"));
-        let folder = format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/cloudtaser-run");
+        let uid = scene.sh(&format!(
+            "kubectl -n demo get pod {name} -o jsonpath={{.metadata.uid}}"
+        ));
+        let folder =
+            format!("/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~empty-dir/cloudtaser-run");
         let file = format!("{folder}/app.run/..data/..secret0.pw");
         let ways = [
             format!("cat {file}"),
@@ -108,12 +154,25 @@ pub fn only_the_family_opens_a_secret_file(scene: &Scene) {
             format!(
                 "touch /srv/pw{pod} && mount --bind {file} /srv/pw{pod} && trap 'umount /srv/pw{pod}' EXIT && cat /srv/pw{pod}"
             ),
-            format!("nsenter --target {} --mount cat /etc/secrets/pw", child(scene, pod)),
+            format!(
+                "nsenter --target {} --mount cat /etc/secrets/pw",
+                child(scene, pod)
+            ),
         ];
-        let by_exec = scene.kubectl(&format!("exec {name} -c app -- cat /etc/secrets/pw"), &Value::Null);
-        for ran in ways.iter().map(|way| scene.guest.attempt(way, "").unwrap()).chain([by_exec]) {
+        let by_exec = scene.kubectl(
+            &format!("exec {name} -c app -- cat /etc/secrets/pw"),
+            &Value::Null,
+        );
+        for ran in ways
+            .iter()
+            .map(|way| scene.guest.attempt(way, "").unwrap())
+            .chain([by_exec])
+        {
             assert_eq!(
-                (ran.stdout == scene.canary, ran.stderr.contains("Permission denied")),
+                (
+                    ran.stdout == scene.canary,
+                    ran.stderr.contains("Permission denied")
+                ),
                 (pod == TWIN, pod != TWIN),
                 "{ran:?}"
             );
@@ -122,8 +181,13 @@ pub fn only_the_family_opens_a_secret_file(scene: &Scene) {
 }
 
 pub fn the_score_counts_the_agent_only_where_it_enforces(scene: &Scene) {
-    let [protected, twin] = ["protected", "twin"].map(|pod| scene.sh(&format!("kubectl -n demo logs {pod} -c app")));
-    for check in ["ebpf_agent_connected", "ebpf_enforce_mode", "ebpf_lsm_enforce"] {
+    let [protected, twin] =
+        ["protected", "twin"].map(|pod| scene.sh(&format!("kubectl -n demo logs {pod} -c app")));
+    for check in [
+        "ebpf_agent_connected",
+        "ebpf_enforce_mode",
+        "ebpf_lsm_enforce",
+    ] {
         assert_has!(protected, format!("{check}: OK"));
         assert_has!(twin, format!("{check}: MISSING (no node agent protects"));
     }
@@ -151,41 +215,83 @@ pub fn attempts_are_logged_counted_and_shown_on_the_pod(scene: &Scene) {
     let child = child(scene, PROTECTED);
     let count = || {
         let metrics = scene.sh("curl -sk https://10.87.0.2:7844/metrics");
-        let line = metrics.lines().find(|line| line.contains(r#"{vector="proc_environ",outcome="denied"}"#)).unwrap();
+        let line = metrics
+            .lines()
+            .find(|line| line.contains(r#"{vector="proc_environ",outcome="denied"}"#))
+            .unwrap();
         line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()
     };
     let before = count();
-    let flood = format!("for n in $(seq 200); do true < /proc/{child}/environ; done 2> /dev/null; true");
+    let flood =
+        format!("for n in $(seq 200); do true < /proc/{child}/environ; done 2> /dev/null; true");
     // The reports are limited for each target, and the last steps used this one's up.
     scene.wait_for("MemoryAccessDenied", || {
         scene.node(&flood);
-        scene.kubectl("get events --field-selector involvedObject.name=protected", &Value::Null)
+        scene.kubectl(
+            "get events --field-selector involvedObject.name=protected",
+            &Value::Null,
+        )
     });
     assert!(count() - before >= 200 && (count() - before).is_multiple_of(200));
-    let words =
-        ["denied proc_mem by \"intruder\" (pid ", "uid 0) against pid ", "in the container app of demo/protected"];
+    let words = [
+        "denied proc_mem by \"intruder\" (pid ",
+        "uid 0) against pid ",
+        "in the container app of demo/protected",
+    ];
     let log = scene.wait(&format!("kubectl logs {AGENT}"), words[0]);
-    assert_has!(log, words[1], words[2], "denied proc_kcore by \"intruder\"", "denied agent_maps by \"bpftool\"");
-    assert!(log.matches("proc_environ by \"bash\"").count() <= 2, "{log}");
-    assert_has!(scene.wait("kubectl -n demo describe pod protected", words[0]), words[2]);
-    assert!(!scene.sh("kubectl -n demo describe pod twin").contains("MemoryAccess"));
+    assert_has!(
+        log,
+        words[1],
+        words[2],
+        "denied proc_kcore by \"intruder\"",
+        "denied agent_maps by \"bpftool\""
+    );
+    assert!(
+        log.matches("proc_environ by \"bash\"").count() <= 2,
+        "{log}"
+    );
+    assert_has!(
+        scene.wait("kubectl -n demo describe pod protected", words[0]),
+        words[2]
+    );
+    assert!(
+        !scene
+            .sh("kubectl -n demo describe pod twin")
+            .contains("MemoryAccess")
+    );
 }
 
 pub fn ordinary_work_goes_on(scene: &Scene) {
-    assert_has!(scene.sh("kubectl -n demo logs protected -c app"), "family\n");
+    assert_has!(
+        scene.sh("kubectl -n demo logs protected -c app"),
+        "family\n"
+    );
     assert_has!(scene.node("ps auxww"), "sleep 1000001");
-    assert_has!(scene.sh("kubectl -n demo exec protected -c app -- ps"), "sleep 1000001");
+    assert_has!(
+        scene.sh("kubectl -n demo exec protected -c app -- ps"),
+        "sleep 1000001"
+    );
     // Entering the container does not make a process family.
     assert_has!(
         failed(scene.kubectl("exec protected -c app -- cat /proc/1/environ", &Value::Null)),
         "Permission denied"
     );
     succeeded(scene.kubectl("exec twin -c app -- cat /proc/self/environ", &Value::Null));
-    scene.node(&format!("nsenter --target {} --all true", child(scene, PROTECTED)));
+    scene.node(&format!(
+        "nsenter --target {} --all true",
+        child(scene, PROTECTED)
+    ));
     scene.wait_for("workingSetBytes", || {
-        let mut stats = scene.kubectl("get --raw /api/v1/nodes/guest/proxy/stats/summary", &Value::Null);
+        let mut stats = scene.kubectl(
+            "get --raw /api/v1/nodes/guest/proxy/stats/summary",
+            &Value::Null,
+        );
         let pods = serde_json::from_str::<Value>(&stats.stdout).unwrap_or_default()["pods"].take();
-        let own = pods.as_array().into_iter().flatten().filter(|pod| pod["podRef"]["name"] == "protected");
+        let own = pods
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|pod| pod["podRef"]["name"] == "protected");
         stats.stdout = own.map(|pod| pod["containers"].to_string()).collect();
         stats
     });

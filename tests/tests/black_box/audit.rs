@@ -9,8 +9,15 @@ use crate::support::app::App;
 use crate::support::{Rig, error_of};
 
 fn found(rig: &Rig, filters: &str) -> Vec<Value> {
-    let printed = rig.eu.shell.run(&format!("cloudtaser-cli source audit --json {filters}")).unwrap();
-    printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    let printed = rig
+        .eu
+        .shell
+        .run(&format!("cloudtaser-cli source audit --json {filters}"))
+        .unwrap();
+    printed
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 #[test]
@@ -21,26 +28,55 @@ fn each_filter_picks_its_records() {
     second.is_served();
     let refusal = App::new(&rig.operator, &first.workload(), "kv/other").refused();
     let all = rig.eu.audit().unwrap();
-    let [_introduction, of_first, of_second, refused] = &all[..] else { panic!("{all:?}") };
+    let [_introduction, of_first, of_second, refused] = &all[..] else {
+        panic!("{all:?}")
+    };
     let (namespace, time) = (&first.pod.namespace, of_second["time"].as_str().unwrap());
     for (filters, expected) in [
         (String::new(), all.iter().collect()),
         ("--cluster prod --since 1h".into(), all.iter().collect()),
         ("--cluster other".into(), vec![]),
         (format!("--workload {namespace}"), vec![of_first, refused]),
-        (format!("--workload {} --result allowed", first.workload()), vec![of_first]),
+        (
+            format!("--workload {} --result allowed", first.workload()),
+            vec![of_first],
+        ),
         (format!("--path {}", second.paths), vec![of_second]),
         ("--path 'secret/+/team-*'".into(), vec![of_first, of_second]),
         ("--result refused".into(), vec![refused]),
-        (format!("--request {}", rig.record_of(&refusal)["request"]), vec![refused]),
+        (
+            format!("--request {}", rig.record_of(&refusal)["request"]),
+            vec![refused],
+        ),
         (format!("--since {time}"), vec![of_second, refused]),
-        (format!("--since 2020-01-01 --until {time} --workload {namespace}"), vec![of_first]),
+        (
+            format!("--since 2020-01-01 --until {time} --workload {namespace}"),
+            vec![of_first],
+        ),
     ] {
-        assert_eq!(Vec::from_iter(&found(&rig, &filters)), expected, "{filters}");
+        assert_eq!(
+            Vec::from_iter(&found(&rig, &filters)),
+            expected,
+            "{filters}"
+        );
     }
-    let shown = rig.eu.shell.run("cloudtaser-cli source audit --result refused").unwrap();
-    assert_has!(shown, format!("Z refused delivery prod {} pod=", first.workload()), "PathDenied: the store denied");
-    assert_has!(error_of(&rig.eu.shell, "cloudtaser-cli source audit --since yesterday"), "write it like 90m");
+    let shown = rig
+        .eu
+        .shell
+        .run("cloudtaser-cli source audit --result refused")
+        .unwrap();
+    assert_has!(
+        shown,
+        format!("Z refused delivery prod {} pod=", first.workload()),
+        "PathDenied: the store denied"
+    );
+    assert_has!(
+        error_of(
+            &rig.eu.shell,
+            "cloudtaser-cli source audit --since yesterday"
+        ),
+        "write it like 90m"
+    );
 }
 
 #[test]
@@ -48,20 +84,38 @@ fn a_follower_loses_nothing_to_rotation_and_only_the_oldest_files_go() {
     let rig = Rig::new();
     let (app, folder) = (rig.plain_app(), &rig.eu.shell.folder);
     let settings = fs::read_to_string(folder.join("port.toml")).unwrap();
-    fs::write(folder.join("port.toml"), format!("audit_max_megabytes = 1\naudit_keep_files = 2\n{settings}")).unwrap();
+    fs::write(
+        folder.join("port.toml"),
+        format!("audit_max_megabytes = 1\naudit_keep_files = 2\n{settings}"),
+    )
+    .unwrap();
     rig.port.signal(Signal::HUP).unwrap();
     rig.port.wait_for_log("reloaded the settings", 1).unwrap();
 
-    let follower = rig.eu.shell.daemon_line("follower", "cloudtaser-cli source audit --follow").unwrap();
+    let follower = rig
+        .eu
+        .shell
+        .daemon_line("follower", "cloudtaser-cli source audit --follow")
+        .unwrap();
     for round in 1..=3 {
         // As a power cut might leave it, and enough to fill the file.
-        rig.eu.shell.run("head -c 1048576 /dev/zero >> audit.jsonl").unwrap();
+        rig.eu
+            .shell
+            .run("head -c 1048576 /dev/zero >> audit.jsonl")
+            .unwrap();
         app.is_served();
         follower.wait_for_log("allowed delivery", round).unwrap();
     }
-    assert_eq!(rig.eu.shell.run("echo audit.*").unwrap(), "audit.jsonl audit.jsonl.000002 audit.jsonl.000003\n");
+    assert_eq!(
+        rig.eu.shell.run("echo audit.*").unwrap(),
+        "audit.jsonl audit.jsonl.000002 audit.jsonl.000003\n"
+    );
     assert_eq!(follower.log().matches("allowed ").count(), 4);
-    let ran = rig.eu.shell.attempt("cloudtaser-cli source audit", "").unwrap();
+    let ran = rig
+        .eu
+        .shell
+        .attempt("cloudtaser-cli source audit", "")
+        .unwrap();
     assert_eq!(ran.stdout.lines().count(), 3);
     assert_has!(ran.stderr, "Skipped 2 lines");
 }

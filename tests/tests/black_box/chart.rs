@@ -11,13 +11,26 @@ fn shell() -> Shell {
 }
 
 fn render(settings: &str) -> Ran {
-    shell().attempt(&format!(r#"helm template cloudtaser "$CHART" -n cloudtaser-system {settings}"#), "").unwrap()
+    shell()
+        .attempt(
+            &format!(r#"helm template cloudtaser "$CHART" -n cloudtaser-system {settings}"#),
+            "",
+        )
+        .unwrap()
 }
 
 pub fn objects(settings: &str) -> Vec<Value> {
     let rendered = succeeded(render(&format!("--set ebpf.enabled=false {settings}")));
-    let as_json = shell().feed("kubectl create --dry-run=client --validate=strict -o json -f -", &rendered).unwrap();
-    serde_json::Deserializer::from_str(&as_json).into_iter().map(Result::unwrap).collect()
+    let as_json = shell()
+        .feed(
+            "kubectl create --dry-run=client --validate=strict -o json -f -",
+            &rendered,
+        )
+        .unwrap();
+    serde_json::Deserializer::from_str(&as_json)
+        .into_iter()
+        .map(Result::unwrap)
+        .collect()
 }
 
 pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> Option<&'a Value> {
@@ -28,15 +41,27 @@ pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> Option<&'a Value> {
 fn the_charts_definitions_are_those_of_the_types() {
     let stored = std::fs::read_to_string(format!("{CHART}/crds.json")).unwrap();
     let generated = shell().run("cloudtaser-operator crds").unwrap();
-    assert!(stored == generated, "run: target/debug/cloudtaser-operator crds > packaging/chart/crds.json");
-    assert_has!(shell().run("kubectl explain cloudtaserconfig.spec.envMap").unwrap(), "only mapped fields leave");
+    assert!(
+        stored == generated,
+        "run: target/debug/cloudtaser-operator crds > packaging/chart/crds.json"
+    );
+    assert_has!(
+        shell()
+            .run("kubectl explain cloudtaserconfig.spec.envMap")
+            .unwrap(),
+        "only mapped fields leave"
+    );
 }
 
 #[test]
 fn it_renders_the_same_bytes_every_time_and_holds_no_key() {
     let first = succeeded(render(""));
     assert_eq!(first, succeeded(render("")));
-    assert!(!first.contains("caBundle") && !first.contains("PRIVATE KEY") && !first.contains("kind: Secret"));
+    assert!(
+        !first.contains("caBundle")
+            && !first.contains("PRIVATE KEY")
+            && !first.contains("kind: Secret")
+    );
     shell().run(r#"helm lint --strict "$CHART""#).unwrap();
 }
 
@@ -46,21 +71,38 @@ fn a_value_that_would_do_nothing_stops_the_install() {
         ("ebpf.acceptedGaps={ptrce}", "acceptedGaps"),
         ("mtls.secretRefs.agent.secretName=a", "Set both"),
         ("mtls.enabled=false", "can never be turned off"),
-        ("operator.enableReverseConnect=false", "needs operator.enableReverseConnect"),
-        ("operator.secretBackend=vault", "also needs: operator.enableReverseConnect=false, "),
+        (
+            "operator.enableReverseConnect=false",
+            "needs operator.enableReverseConnect",
+        ),
+        (
+            "operator.secretBackend=vault",
+            "also needs: operator.enableReverseConnect=false, ",
+        ),
         (
             "operator.vaultAddress=https://bao.example.eu",
             "also needs: operator.secretBackend=vault, operator.enableReverseConnect=false, \
              operator.broker.beacon.enabled=false, networkPolicy.vaultCIDR=CIDR.",
         ),
-        ("networkPolicy.vaultCIDR=192.0.2.0/24", "operator.secretstore.address=https://STORE"),
+        (
+            "networkPolicy.vaultCIDR=192.0.2.0/24",
+            "operator.secretstore.address=https://STORE",
+        ),
         ("operator.vault.authPath=auth/other", "ask for direct mode"),
-        ("operator.secretstore.address=http://bao.example.eu", "address"),
+        (
+            "operator.secretstore.address=http://bao.example.eu",
+            "address",
+        ),
         ("networkPolicy=null", "networkPolicy"),
         ("operator.replicacount=3", "replicacount"),
         ("operator.webhook.timeoutSeconds=31", "timeoutSeconds"),
     ] {
-        assert_has!(failed(render(&format!("--set ebpf.enabled=false --set {settings}"))), cause);
+        assert_has!(
+            failed(render(&format!(
+                "--set ebpf.enabled=false --set {settings}"
+            ))),
+            cause
+        );
     }
 }
 
@@ -76,7 +118,12 @@ fn several_replicas_bring_a_budget_spread_and_an_election() {
         let deployment = &of_kind(&all, "Deployment").unwrap()["spec"];
         let pod = &deployment["template"]["spec"];
         assert_eq!(deployment["replicas"], replicas);
-        assert_eq!(pod["containers"][0]["args"].to_string().contains("--leader-elect"), elects);
+        assert_eq!(
+            pod["containers"][0]["args"]
+                .to_string()
+                .contains("--leader-elect"),
+            elects
+        );
         assert_eq!(of_kind(&all, "PodDisruptionBudget").is_some(), replicas > 1);
         assert_eq!(pod["topologySpreadConstraints"].is_array(), replicas > 1);
     }
@@ -99,14 +146,25 @@ fn each_value_reaches_its_place() {
         "Exists",
         "256Mi"
     );
-    assert_has!(pod, r#"[{"name":"a"},{"name":"b"}]"#, "--skip-pod-address-check");
+    assert_has!(
+        pod,
+        r#"[{"name":"a"},{"name":"b"}]"#,
+        "--skip-pod-address-check"
+    );
     let webhook = &of_kind(&all, "MutatingWebhookConfiguration").unwrap()["webhooks"][0];
-    assert_eq!((&webhook["failurePolicy"], &webhook["timeoutSeconds"]), (&"Fail".into(), &7.into()));
-    assert!(!of_kind(&all, "ClusterRole").unwrap().to_string().contains("secrets"));
+    assert_eq!(
+        (&webhook["failurePolicy"], &webhook["timeoutSeconds"]),
+        (&"Fail".into(), &7.into())
+    );
+    assert!(
+        !of_kind(&all, "ClusterRole")
+            .unwrap()
+            .to_string()
+            .contains("secrets")
+    );
     assert!(of_kind(&all, "NetworkPolicy").is_none());
 
-    let install =
-        r#"helm install x "$CHART" --dry-run=client --set ebpf.enabled=false,operator.webhook.failurePolicy=Ignore"#;
+    let install = r#"helm install x "$CHART" --dry-run=client --set ebpf.enabled=false,operator.webhook.failurePolicy=Ignore"#;
     assert_has!(
         shell().run(&format!("{install} --take-ownership")).unwrap(),
         "WARNING: operator.webhook.failurePolicy is not used"
@@ -129,7 +187,11 @@ fn the_policy_allows_agents_a_proxy_prometheus_host_network_pods_and_the_cluster
             .unwrap()
             .iter()
             .find(|it| it["ports"].as_array().unwrap().contains(&wanted))?;
-        Some(rule.get("to").or(rule.get("from")).map_or("anywhere".into(), Value::to_string))
+        Some(
+            rule.get("to")
+                .or(rule.get("from"))
+                .map_or("anywhere".into(), Value::to_string),
+        )
     };
     for (direction, protocol, port, peer) in [
         ("egress", "TCP", 7001, "anywhere"),
@@ -142,14 +204,18 @@ fn the_policy_allows_agents_a_proxy_prometheus_host_network_pods_and_the_cluster
     ] {
         assert_has!(peers(direction, protocol, port).unwrap(), peer);
     }
-    assert_eq!([peers("egress", "TCP", 7844), peers("egress", "UDP", 443)], [None, None]);
+    assert_eq!(
+        [peers("egress", "TCP", 7844), peers("egress", "UDP", 443)],
+        [None, None]
+    );
 }
 
 #[test]
 fn the_agents_values_reach_the_daemon_set_and_the_operator() {
     let agent = |settings: &str| {
         let all = objects(&format!("--set ebpf.enabled=true {settings}"));
-        ["DaemonSet", "Deployment", "ConfigMap"].map(|kind| of_kind(&all, kind).unwrap().to_string())
+        ["DaemonSet", "Deployment", "ConfigMap"]
+            .map(|kind| of_kind(&all, kind).unwrap().to_string())
     };
     let [daemons, operator, _] = agent("");
     assert_has!(
@@ -162,9 +228,15 @@ fn the_agents_values_reach_the_daemon_set_and_the_operator() {
     assert!(!daemons.contains("privileged") && !operator.contains("secretName"));
     for (settings, closed) in [
         ("requireFullEnforcement=false", false),
-        ("requireFullEnforcement=false,ebpf.failClosedOnEnforcementGap=true", true),
+        (
+            "requireFullEnforcement=false,ebpf.failClosedOnEnforcementGap=true",
+            true,
+        ),
     ] {
-        assert_has!(agent(&format!("--set ebpf.{settings}"))[0], format!("--fail-closed={closed}"));
+        assert_has!(
+            agent(&format!("--set ebpf.{settings}"))[0],
+            format!("--fail-closed={closed}")
+        );
     }
     let [daemons, operator, settings] = agent(
         "--set mtls.secretRefs.agent.secretName=a,mtls.secretRefs.controller.secretName=c,mtls.certDir=/tls \
@@ -185,7 +257,11 @@ fn the_agents_values_reach_the_daemon_set_and_the_operator() {
             && !daemons.contains("--server-name")
     );
 
-    let managed = |settings| succeeded(render(&format!("--set mtls.certManager.enabled=true {settings}")));
+    let managed = |settings| {
+        succeeded(render(&format!(
+            "--set mtls.certManager.enabled=true {settings}"
+        )))
+    };
     assert_has!(
         managed(""),
         "selfSigned",
@@ -195,7 +271,9 @@ fn the_agents_values_reach_the_daemon_set_and_the_operator() {
         "\"360h\"",
         "secretName: cloudtaser-agent-mtls"
     );
-    let given = managed("--set mtls.certManager.issuerRef.name=company,mtls.certManager.issuerRef.kind=ClusterIssuer");
+    let given = managed(
+        "--set mtls.certManager.issuerRef.name=company,mtls.certManager.issuerRef.kind=ClusterIssuer",
+    );
     assert!(given.matches(r#""name":"company""#).count() == 2 && !given.contains("selfSigned"));
 }
 
@@ -206,11 +284,16 @@ fn the_operator_refuses_to_start_with_only_some_of_its_certificate_files() {
         "--set ebpf.enabled=true,mtls.secretRefs.agent.secretName=a,mtls.secretRefs.controller.secretName=c,mtls.certDir={}",
         folder.path().display()
     ));
-    let settings = of_kind(&all, "ConfigMap").unwrap()["data"]["admission.json"].as_str().unwrap();
+    let settings = of_kind(&all, "ConfigMap").unwrap()["data"]["admission.json"]
+        .as_str()
+        .unwrap();
     std::fs::write(folder.path().join("tls.key"), "").unwrap();
     let run = format!(
         "cloudtaser-operator run --namespace default --admission /dev/stdin --broker-listen {}",
         cloudtaser_rig::free_address()
     );
-    assert_has!(failed(shell().attempt(&run, settings).unwrap()), "it lacks tls.crt and ca.crt");
+    assert_has!(
+        failed(shell().attempt(&run, settings).unwrap()),
+        "it lacks tls.crt and ca.crt"
+    );
 }

@@ -16,23 +16,40 @@ use crate::support::database::Database;
 use crate::support::{Rig, activate, cluster_key, error_of, kubernetes, succeeded};
 
 fn second_port(rig: &Rig) -> (EuHost, Daemon) {
-    let host = rig.eu.add_port(&rig.folder.path().join("second"), &[&rig.relay]).unwrap();
+    let host = rig
+        .eu
+        .add_port(&rig.folder.path().join("second"), &[&rig.relay])
+        .unwrap();
     let port = host.start_port().unwrap();
-    until("both Ports", || rig.operator.wait_for("Ready", "Ready").unwrap().contains("deliver: 2")).unwrap();
+    until("both Ports", || {
+        rig.operator
+            .wait_for("Ready", "Ready")
+            .unwrap()
+            .contains("deliver: 2")
+    })
+    .unwrap();
     (host, port)
 }
 
 /// Says its database user at each start.
 fn with_a_lease(rig: &Rig, database: &Database, seconds: u32) -> (App, Running, String) {
-    let app = database.app(rig, seconds, 7200).with("ENV_MAP", "username=PW").with("ROTATION", "restart");
+    let app = database
+        .app(rig, seconds, 7200)
+        .with("ENV_MAP", "username=PW")
+        .with("ROTATION", "restart");
     let mut running = app.script(ANNOUNCE);
     let user = running.next_line().replace("started ", "");
     (app, running, user)
 }
 
 fn state_of(rig: &Rig) -> Value {
-    let listed: Value =
-        serde_json::from_str(&rig.eu.shell.run("cloudtaser-cli source clusters list --json").unwrap()).unwrap();
+    let listed: Value = serde_json::from_str(
+        &rig.eu
+            .shell
+            .run("cloudtaser-cli source clusters list --json")
+            .unwrap(),
+    )
+    .unwrap();
     listed[0]["state"].clone()
 }
 
@@ -46,13 +63,28 @@ fn a_suspension_holds_on_every_port_and_open_stream_and_running_apps_go_on() {
     let since = std::time::Instant::now();
     let vouched = [(); 8].map(|()| Caller::new(&rig.operator, &app));
 
-    assert_has!(error_of(&rig.eu.shell, "cloudtaser-cli source clusters suspend pord"), "no cluster is named pord");
-    let printed = rig.eu.shell.run("cloudtaser-cli source clusters suspend prod").unwrap();
-    assert_has!(rig.operator.wait_for("Ready", "ClusterSuspended").unwrap(), "source clusters resume prod");
+    assert_has!(
+        error_of(&rig.eu.shell, "cloudtaser-cli source clusters suspend pord"),
+        "no cluster is named pord"
+    );
+    let printed = rig
+        .eu
+        .shell
+        .run("cloudtaser-cli source clusters suspend prod")
+        .unwrap();
+    assert_has!(
+        rig.operator.wait_for("Ready", "ClusterSuspended").unwrap(),
+        "source clusters resume prod"
+    );
     for caller in vouched {
         // A Port waits 10 s for a request, so on a slow machine it may have hung up.
-        let reason = caller.try_fetch().map(|outcome| outcome.unwrap_err().reason);
-        assert!(reason.map_or(since.elapsed().as_secs() >= 10, |reason| reason == "ClusterSuspended"));
+        let reason = caller
+            .try_fetch()
+            .map(|outcome| outcome.unwrap_err().reason);
+        assert!(
+            reason.map_or(since.elapsed().as_secs() >= 10, |reason| reason
+                == "ClusterSuspended")
+        );
     }
     running.retries("the EU side has suspended prod");
     rig.store.put(&app.paths, json!({ "PW": "two" })).unwrap();
@@ -61,15 +93,28 @@ fn a_suspension_holds_on_every_port_and_open_stream_and_running_apps_go_on() {
     assert_eq!(state_of(&rig), "suspended");
     rig.port_shows("suspended");
 
-    rig.eu.shell.run(printed_command(&printed, "cloudtaser-cli source clusters resume").unwrap()).unwrap();
+    rig.eu
+        .shell
+        .run(printed_command(&printed, "cloudtaser-cli source clusters resume").unwrap())
+        .unwrap();
     assert_eq!(waiting.environment()["PW"], "two");
     assert_eq!(running.next_line(), "started two");
     running.stop();
 }
 
-fn ask(rig: &Rig, app: &App, purpose: Purpose, ticket: Option<Secret>) -> Result<Option<Secret>, Refusal> {
+fn ask(
+    rig: &Rig,
+    app: &App,
+    purpose: Purpose,
+    ticket: Option<Secret>,
+) -> Result<Option<Secret>, Refusal> {
     let mut caller = Caller::new(&rig.operator, app);
-    caller.request = FetchRequest { purpose: purpose.into(), ticket, renews: true, ..caller.request };
+    caller.request = FetchRequest {
+        purpose: purpose.into(),
+        ticket,
+        renews: true,
+        ..caller.request
+    };
     caller.fetch().map(|delivery| delivery.lease_ticket)
 }
 
@@ -82,16 +127,37 @@ fn a_revocation_ends_leases_and_tickets_and_only_an_introduction_undoes_it() {
     let idle = database.app(&rig, 3600, 7200);
     let ticket = ask(&rig, &idle, Purpose::Start, None).unwrap();
 
-    let printed = rig.eu.shell.run("cloudtaser-cli source clusters revoke prod").unwrap();
+    let printed = rig
+        .eu
+        .shell
+        .run("cloudtaser-cli source clusters revoke prod")
+        .unwrap();
     until("the lease to end", || database.users_of(&app).is_empty()).unwrap();
-    rig.operator.wait_for("Introduced", "ClusterRevoked").unwrap();
+    rig.operator
+        .wait_for("Introduced", "ClusterRevoked")
+        .unwrap();
     assert_has!(app.refused(), "the EU side has revoked prod");
     assert_eq!(state_of(&rig), "revoked");
-    assert_has!(rig.eu.shell.run("cloudtaser-cli source clusters revoke prod").unwrap(), "already revoked");
+    assert_has!(
+        rig.eu
+            .shell
+            .run("cloudtaser-cli source clusters revoke prod")
+            .unwrap(),
+        "already revoked"
+    );
 
-    let token = rig.eu.shell.run(printed_command(&printed, "cloudtaser-cli source introduce").unwrap()).unwrap();
+    let token = rig
+        .eu
+        .shell
+        .run(printed_command(&printed, "cloudtaser-cli source introduce").unwrap())
+        .unwrap();
     succeeded(activate(&rig.operator, &token));
-    assert_eq!(ask(&rig, &idle, Purpose::Revoke, ticket).unwrap_err().reason, "TicketDead");
+    assert_eq!(
+        ask(&rig, &idle, Purpose::Revoke, ticket)
+            .unwrap_err()
+            .reason,
+        "TicketDead"
+    );
     assert_ne!(running.prints("started"), format!("started {user}"));
     running.stop();
 }
@@ -107,25 +173,57 @@ fn a_planned_change_of_the_port_the_relay_and_the_ticket_key_disturbs_nothing() 
     let remove = format!("cloudtaser-cli source ports remove {old_key}");
     assert_has!(error_of(&rig.eu.admin, &remove), "the only Port");
 
-    rig.eu.shell.run("cloudtaser-cli source ports rotate-ticket-key").unwrap();
+    rig.eu
+        .shell
+        .run("cloudtaser-cli source ports rotate-ticket-key")
+        .unwrap();
     let (eu, _port) = second_port(&rig);
-    assert_has!(rig.eu.shell.run("cloudtaser-cli source ports list").unwrap(), format!("{old_key}  yes"));
+    assert_has!(
+        rig.eu
+            .shell
+            .run("cloudtaser-cli source ports list")
+            .unwrap(),
+        format!("{old_key}  yes")
+    );
     let printed = eu.admin.run(&remove).unwrap();
-    rig.relay.change_tenants(printed_command(&printed, "cloudtaser-relay tenant remove").unwrap()).unwrap();
-    assert!(rig.login(&format!("prod.{}.web", plain.pod.namespace), "prod", &plain.workload()).is_none());
+    rig.relay
+        .change_tenants(printed_command(&printed, "cloudtaser-relay tenant remove").unwrap())
+        .unwrap();
+    assert!(
+        rig.login(
+            &format!("prod.{}.web", plain.pod.namespace),
+            "prod",
+            &plain.workload()
+        )
+        .is_none()
+    );
     rig.port.stop().unwrap();
 
     let relay = RelayHost::start(&rig.folder.path().join("new-relay")).unwrap();
     eu.add_relay(&relay).unwrap();
-    until("both relays", || rig.operator.wait_for("RelayConnected", "Connected").unwrap().contains(", ")).unwrap();
-    eu.shell.run(&format!("cloudtaser-cli source relay remove {}", rig.relay.address)).unwrap();
+    until("both relays", || {
+        rig.operator
+            .wait_for("RelayConnected", "Connected")
+            .unwrap()
+            .contains(", ")
+    })
+    .unwrap();
+    eu.shell
+        .run(&format!(
+            "cloudtaser-cli source relay remove {}",
+            rig.relay.address
+        ))
+        .unwrap();
     rig.relay.daemon.stop().unwrap();
 
     plain.is_served();
     rig.store.put(&plain.paths, json!({ "PW": "two" })).unwrap();
     assert_eq!(watching.next_line(), "started two");
     let renews = |record: &Value| record["event"] == "renewal" && record["result"] == "allowed";
-    until("the new Port to renew from the old ticket", || eu.audit().unwrap().iter().any(renews)).unwrap();
+    until("the new Port to renew from the old ticket", || {
+        eu.audit().unwrap().iter().any(renews)
+    })
+    .unwrap();
     assert_eq!(database.users_of(&app), [user]);
     assert_eq!([leased.stop().stdout, watching.stop().stdout], ["", ""]);
 }
@@ -135,19 +233,47 @@ fn a_stolen_ports_logins_end_and_running_apps_get_new_leases() {
     let rig = Rig::new();
     let (database, plain) = (Database::start(&rig), rig.plain_app());
     let (app, mut running, user) = with_a_lease(&rig, &database, 15);
-    let log_in = || rig.login(&format!("prod.{}.web", plain.pod.namespace), "prod", &plain.workload());
-    let stolen = log_in().unwrap()["client_token"].as_str().unwrap().to_owned();
-    let reads = || rig.store.request(&stolen, "GET", &plain.paths, String::new()).unwrap().0;
+    let log_in = || {
+        rig.login(
+            &format!("prod.{}.web", plain.pod.namespace),
+            "prod",
+            &plain.workload(),
+        )
+    };
+    let stolen = log_in().unwrap()["client_token"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    let reads = || {
+        rig.store
+            .request(&stolen, "GET", &plain.paths, String::new())
+            .unwrap()
+            .0
+    };
     assert_eq!(reads(), 200);
 
     let (eu, _port) = second_port(&rig);
     // The thief has been at the registry.
-    rig.store.admin("POST", "cloudtaser-registry/data/tickets", json!({ "data": { "format": 1, "keys": 0 } })).unwrap();
-    let remove = format!("cloudtaser-cli source ports remove {} --stolen", rig.port_key().public());
+    rig.store
+        .admin(
+            "POST",
+            "cloudtaser-registry/data/tickets",
+            json!({ "data": { "format": 1, "keys": 0 } }),
+        )
+        .unwrap();
+    let remove = format!(
+        "cloudtaser-cli source ports remove {} --stolen",
+        rig.port_key().public()
+    );
     let printed = eu.admin.run(&remove).unwrap();
     assert_eq!((reads(), log_in()), (403, None));
-    rig.relay.change_tenants(printed_command(&printed, "cloudtaser-relay tenant remove").unwrap()).unwrap();
-    succeeded(activate(&rig.operator, &eu.introduce("prod --replace").unwrap()));
+    rig.relay
+        .change_tenants(printed_command(&printed, "cloudtaser-relay tenant remove").unwrap())
+        .unwrap();
+    succeeded(activate(
+        &rig.operator,
+        &eu.introduce("prod --replace").unwrap(),
+    ));
     let new = running.next_line().replace("started ", "");
     eventually("only the new user", || {
         anyhow::ensure!(database.users_of(&app) == [new.as_str()] && new != user);
@@ -165,14 +291,33 @@ fn a_lease_outlives_a_new_cluster_key() {
     let (app, running, user) = with_a_lease(&rig, &database, 120);
     until("its renewal", || !rig.records(&app, "renewal").is_empty()).unwrap();
 
-    let delete = format!("kubectl -n {} delete secret cloudtaser-cluster-key", operator.namespace);
-    kubernetes().shell.run(&delete).and_then(|_| operator.daemon.restart()).unwrap();
+    let delete = format!(
+        "kubectl -n {} delete secret cloudtaser-cluster-key",
+        operator.namespace
+    );
+    kubernetes()
+        .shell
+        .run(&delete)
+        .and_then(|_| operator.daemon.restart())
+        .unwrap();
     operator.wait_for("Introduced", "BindingInvalid").unwrap();
     // As the operator does for an injected pod.
-    std::fs::write(operator.shell.folder.join("cluster-key"), cluster_key(operator).public().to_string()).unwrap();
+    std::fs::write(
+        operator.shell.folder.join("cluster-key"),
+        cluster_key(operator).public().to_string(),
+    )
+    .unwrap();
     let before = rig.records(&app, "renewal").len();
-    succeeded(activate(operator, &rig.eu.introduce("prod --replace").unwrap()));
-    until("a renewal", || rig.records(&app, "renewal")[before..].iter().any(|it| it["result"] == "allowed")).unwrap();
+    succeeded(activate(
+        operator,
+        &rig.eu.introduce("prod --replace").unwrap(),
+    ));
+    until("a renewal", || {
+        rig.records(&app, "renewal")[before..]
+            .iter()
+            .any(|it| it["result"] == "allowed")
+    })
+    .unwrap();
     assert_eq!(database.users_of(&app), [user]);
     assert_eq!(running.stop().stdout, "");
 }

@@ -18,12 +18,22 @@ fn demo(scratch: &TempDir, secrets: &str, command: &[&str]) -> Running {
         .current_dir(scratch)
         .env("TMPDIR", scratch.path());
     // The caller's own store and cluster must be left alone.
-    demo.env("BAO_ADDR", "https://127.0.0.1:1").env("VAULT_NAMESPACE", "x").env("KUBECONFIG", "/nonexistent");
-    Running(demo.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap())
+    demo.env("BAO_ADDR", "https://127.0.0.1:1")
+        .env("VAULT_NAMESPACE", "x")
+        .env("KUBECONFIG", "/nonexistent");
+    Running(
+        demo.stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap(),
+    )
 }
 
 fn processes_under(scratch: &TempDir) -> usize {
-    let folders = fs::read_dir("/proc").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path().join("cwd")).ok());
+    let folders = fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| fs::read_link(entry.ok()?.path().join("cwd")).ok());
     folders.filter(|folder| folder.starts_with(scratch)).count()
 }
 
@@ -34,7 +44,11 @@ fn the_output_and_status_are_the_commands_and_nothing_is_left() {
     let mut running = demo(
         &scratch,
         secrets,
-        &["sh", "-c", r#"setsid sleep 600 & trap 'exit 7' TERM; echo "$PW|$BIG"; while :; do sleep 0.05; done"#],
+        &[
+            "sh",
+            "-c",
+            r#"setsid sleep 600 & trap 'exit 7' TERM; echo "$PW|$BIG"; while :; do sleep 0.05; done"#,
+        ],
     );
     assert_eq!(running.prints(""), "a=b, c|12345678901234567890");
     assert!(processes_under(&scratch) >= 5);
@@ -51,13 +65,23 @@ fn the_output_and_status_are_the_commands_and_nothing_is_left() {
         "source grant"
     );
     assert!(!ran.stderr.contains("a=b, c"));
-    assert_eq!((processes_under(&scratch), fs::read_dir(&scratch).unwrap().count()), (0, 1));
+    assert_eq!(
+        (
+            processes_under(&scratch),
+            fs::read_dir(&scratch).unwrap().count()
+        ),
+        (0, 1)
+    );
 }
 
 #[test]
 fn killing_it_outright_leaves_nothing_running() {
     let scratch = TempDir::new().unwrap();
-    let mut running = demo(&scratch, r#"{"A":"1"}"#, &["sh", "-c", "echo ready; exec sleep 600"]);
+    let mut running = demo(
+        &scratch,
+        r#"{"A":"1"}"#,
+        &["sh", "-c", "echo ready; exec sleep 600"],
+    );
     running.prints("ready");
     running.signal(Signal::KILL);
     running.finish();
@@ -66,9 +90,11 @@ fn killing_it_outright_leaves_nothing_running() {
 
 #[test]
 fn a_file_that_is_no_json_object_is_refused_without_quoting_it() {
-    for (secrets, cause) in
-        [(r#"{"PW": hunter2}"#, "line 1 column"), (r#""hunter2""#, "one JSON object"), ("{}", "one field")]
-    {
+    for (secrets, cause) in [
+        (r#"{"PW": hunter2}"#, "line 1 column"),
+        (r#""hunter2""#, "one JSON object"),
+        ("{}", "one field"),
+    ] {
         let ran = demo(&TempDir::new().unwrap(), secrets, &["true"]).finish();
         assert_eq!(ran.status, Some(125));
         assert_has!(ran.stderr, "secrets.json", cause);

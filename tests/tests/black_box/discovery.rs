@@ -15,20 +15,41 @@ pub struct Shop {
 
 impl Shop {
     pub fn new() -> Self {
-        let (namespace, mut shell) =
-            (unique("shop"), shared().eu.admin.with("KUBECONFIG", kubernetes().shell.folder.join("kubeconfig")));
+        let (namespace, mut shell) = (
+            unique("shop"),
+            shared()
+                .eu
+                .admin
+                .with("KUBECONFIG", kubernetes().shell.folder.join("kubeconfig")),
+        );
         shell.folder = shared().folder.path().join(&namespace);
         std::fs::create_dir(&shell.folder).unwrap();
-        kubernetes().api("POST", "/api/v1/namespaces", json!({ "metadata": { "name": namespace } })).unwrap();
+        kubernetes()
+            .api(
+                "POST",
+                "/api/v1/namespaces",
+                json!({ "metadata": { "name": namespace } }),
+            )
+            .unwrap();
         Self { namespace, shell }
     }
 
     pub fn create(&self, api: &str, kind: &str, object: Value) {
-        kubernetes().api("POST", &format!("/{api}/v1/namespaces/{}/{kind}", self.namespace), object).unwrap();
+        kubernetes()
+            .api(
+                "POST",
+                &format!("/{api}/v1/namespaces/{}/{kind}", self.namespace),
+                object,
+            )
+            .unwrap();
     }
 
     pub fn secret(&self, name: &str, values: Value) {
-        self.create("api", "secrets", json!({ "metadata": { "name": name }, "stringData": values }));
+        self.create(
+            "api",
+            "secrets",
+            json!({ "metadata": { "name": name }, "stringData": values }),
+        );
     }
 
     /// `app` has further fields for its one container, and `pod` for its spec.
@@ -37,12 +58,24 @@ impl Shop {
         pod["containers"] = json!([app]);
         let template = json!({ "metadata": { "labels": { "app": name }, "annotations": annotations }, "spec": pod });
         let spec = json!({ "selector": { "matchLabels": { "app": name } }, "template": template });
-        self.create("apis/apps", "deployments", json!({ "metadata": { "name": name }, "spec": spec }));
+        self.create(
+            "apis/apps",
+            "deployments",
+            json!({ "metadata": { "name": name }, "spec": spec }),
+        );
     }
 
     fn plan(&self) -> Value {
         json_of(
-            self.shell.attempt(&format!("cloudtaser-cli target discover -n {} --json", self.namespace), "").unwrap(),
+            self.shell
+                .attempt(
+                    &format!(
+                        "cloudtaser-cli target discover -n {} --json",
+                        self.namespace
+                    ),
+                    "",
+                )
+                .unwrap(),
         )
     }
 }
@@ -52,25 +85,41 @@ pub fn by_key(name: &str, secret: &str, key: &str) -> Value {
 }
 
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
-    list.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap_or_else(|| panic!("no {name} in {list:#}"))
+    list.as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["name"] == name)
+        .unwrap_or_else(|| panic!("no {name} in {list:#}"))
 }
 
 #[test]
 fn each_use_is_found_with_the_kubelets_precedence_and_no_value_is_written() {
     let (shop, none) = (Shop::new(), || json!({}));
-    shop.secret("db", json!({ "user": "canary-1", "pw": "canary-2", "host": "canary-3" }));
+    shop.secret(
+        "db",
+        json!({ "user": "canary-1", "pw": "canary-2", "host": "canary-3" }),
+    );
     shop.secret("tls", json!({ "tls.key": "canary-4" }));
-    shop.create("api", "configmaps", json!({ "metadata": { "name": "later" }, "data": { "DB_host": "h" } }));
-    let optional =
-        json!({ "name": "MAYBE", "valueFrom": { "secretKeyRef": { "name": "absent", "key": "k", "optional": true } } });
+    shop.create(
+        "api",
+        "configmaps",
+        json!({ "metadata": { "name": "later" }, "data": { "DB_host": "h" } }),
+    );
+    let optional = json!({ "name": "MAYBE", "valueFrom": { "secretKeyRef": { "name": "absent", "key": "k", "optional": true } } });
     let app = json!({
         "envFrom": [{ "prefix": "DB_", "secretRef": { "name": "db" } }, { "configMapRef": { "name": "later" } }],
         "env": [{ "name": "DB_user", "value": "canary-5" }, by_key("KEY", "tls", "tls.key"), optional],
         "volumeMounts": [{ "name": "plain", "mountPath": "/etc/tls/" }, { "name": "projected", "mountPath": "/keys" }],
     });
-    let sources = json!([{ "secret": { "name": "db", "items": [{ "key": "pw", "path": "db/password" }] } }]);
+    let sources =
+        json!([{ "secret": { "name": "db", "items": [{ "key": "pw", "path": "db/password" }] } }]);
     let volumes = json!([{ "name": "plain", "secret": { "secretName": "tls" } }, { "name": "projected", "projected": { "sources": sources } }]);
-    shop.deployment("web", none(), app, json!({ "volumes": volumes, "imagePullSecrets": [{ "name": "pull" }] }));
+    shop.deployment(
+        "web",
+        none(),
+        app,
+        json!({ "volumes": volumes, "imagePullSecrets": [{ "name": "pull" }] }),
+    );
     let injector = json!({
         "vault.hashicorp.com/agent-inject": "true",
         "vault.hashicorp.com/agent-inject-secret-pw": "kv/shop/db",
@@ -78,8 +127,18 @@ fn each_use_is_found_with_the_kubelets_precedence_and_no_value_is_written() {
     });
     shop.deployment("injector", injector, none(), none());
     let bank = json!({ "vault.security.banzaicloud.io/vault-role": "shop" });
-    shop.deployment("bank", bank, json!({ "env": [{ "name": "PW", "value": "vault:secret/data/shop#pw" }] }), none());
-    shop.deployment("unconcerned", none(), json!({ "env": [{ "name": "ADDRESS", "value": "vault:8200" }] }), none());
+    shop.deployment(
+        "bank",
+        bank,
+        json!({ "env": [{ "name": "PW", "value": "vault:secret/data/shop#pw" }] }),
+        none(),
+    );
+    shop.deployment(
+        "unconcerned",
+        none(),
+        json!({ "env": [{ "name": "ADDRESS", "value": "vault:8200" }] }),
+        none(),
+    );
 
     let plan = shop.plan();
     assert_eq!(plan["workloads"].as_array().unwrap().len(), 3);
@@ -95,12 +154,26 @@ fn each_use_is_found_with_the_kubelets_precedence_and_no_value_is_written() {
         named(&plan["workloads"], "injector")["uses"],
         json!(["app: /vault/secrets/pw from kv/data/shop/db#password"])
     );
-    assert_eq!(named(&plan["workloads"], "bank")["store_fields"], json!({ "secret/data/shop": ["pw"] }));
+    assert_eq!(
+        named(&plan["workloads"], "bank")["store_fields"],
+        json!({ "secret/data/shop": ["pw"] })
+    );
     assert_eq!(plan["cannot_move"].as_array().unwrap().len(), 1);
-    assert_has!(named(&plan["cannot_move"], "pull")["reason"].to_string(), "pulls images");
-    let written =
-        shop.shell.run(&format!("cloudtaser-cli target discover -n {} && cat *.toml", shop.namespace)).unwrap();
-    assert!(written.contains("3 workloads can move, with 2 Secrets") && !written.contains("canary"), "{written}");
+    assert_has!(
+        named(&plan["cannot_move"], "pull")["reason"].to_string(),
+        "pulls images"
+    );
+    let written = shop
+        .shell
+        .run(&format!(
+            "cloudtaser-cli target discover -n {} && cat *.toml",
+            shop.namespace
+        ))
+        .unwrap();
+    assert!(
+        written.contains("3 workloads can move, with 2 Secrets") && !written.contains("canary"),
+        "{written}"
+    );
 }
 
 #[test]
@@ -108,21 +181,44 @@ fn what_cannot_move_is_listed_with_its_reason() {
     let (shop, none) = (Shop::new(), || json!({}));
     shop.secret("db", json!({ "pw": "x" }));
     shop.secret("indirect", json!({ "pw": "vault:secret/data/a#b" }));
-    shop.create("api", "secrets", json!({ "metadata": { "name": "binary" }, "data": { "pw": "AP8=" } }));
-    let renewed = json!({ "name": "renewed", "annotations": { "cert-manager.io/certificate-name": "a" } });
-    shop.create("api", "secrets", json!({ "metadata": renewed, "stringData": { "pw": "x" } }));
+    shop.create(
+        "api",
+        "secrets",
+        json!({ "metadata": { "name": "binary" }, "data": { "pw": "AP8=" } }),
+    );
+    let renewed =
+        json!({ "name": "renewed", "annotations": { "cert-manager.io/certificate-name": "a" } });
+    shop.create(
+        "api",
+        "secrets",
+        json!({ "metadata": renewed, "stringData": { "pw": "x" } }),
+    );
     let env = |secret| json!({ "env": [by_key("PW", secret, "pw")] });
     let mount = |fields: Value| json!({ "volumeMounts": [fields] });
     let volume = || json!({ "volumes": [{ "name": "v", "secret": { "secretName": "db" } }] });
     let mixed = json!({ "volumes": [{ "name": "v", "projected": { "sources": [{ "secret": { "name": "db" } }, { "configMap": { "name": "c" } }] } }] });
-    let template =
-        json!({ "vault.hashicorp.com/agent-inject": "true", "vault.hashicorp.com/agent-inject-secret-db": "kv/db" });
+    let template = json!({ "vault.hashicorp.com/agent-inject": "true", "vault.hashicorp.com/agent-inject-secret-db": "kv/db" });
     let cases = [
-        (none(), env("absent"), none(), "its Secret absent does not exist"),
+        (
+            none(),
+            env("absent"),
+            none(),
+            "its Secret absent does not exist",
+        ),
         (none(), env("binary"), none(), "PW is not text"),
         (none(), env("renewed"), none(), "cert-manager"),
-        (none(), env("indirect"), none(), "references for Bank-Vaults"),
-        (none(), json!({ "env": [by_key("PW", "db", "other")] }), none(), "has no key other"),
+        (
+            none(),
+            env("indirect"),
+            none(),
+            "references for Bank-Vaults",
+        ),
+        (
+            none(),
+            json!({ "env": [by_key("PW", "db", "other")] }),
+            none(),
+            "has no key other",
+        ),
         (
             none(),
             json!({ "env": [by_key("PW", "db", "pw")], "args": ["--pw=$(PW)"] }),
@@ -136,40 +232,80 @@ fn what_cannot_move_is_listed_with_its_reason() {
             "$(URL)",
         ),
         (none(), none(), volume(), "may be an injected sidecar's"),
-        (none(), env("db"), json!({ "hostNetwork": true }), "ClusterFirstWithHostNet"),
-        (none(), mount(json!({ "name": "v", "mountPath": "/app/pw", "subPath": "pw" })), volume(), "subPath"),
-        (none(), mount(json!({ "name": "v", "mountPath": "/etc/ssl/certs" })), volume(), "cannot be in /etc/ssl/certs"),
-        (none(), mount(json!({ "name": "v", "mountPath": "/keys" })), mixed, "mixes Secrets with other sources"),
+        (
+            none(),
+            env("db"),
+            json!({ "hostNetwork": true }),
+            "ClusterFirstWithHostNet",
+        ),
+        (
+            none(),
+            mount(json!({ "name": "v", "mountPath": "/app/pw", "subPath": "pw" })),
+            volume(),
+            "subPath",
+        ),
+        (
+            none(),
+            mount(json!({ "name": "v", "mountPath": "/etc/ssl/certs" })),
+            volume(),
+            "cannot be in /etc/ssl/certs",
+        ),
+        (
+            none(),
+            mount(json!({ "name": "v", "mountPath": "/keys" })),
+            mixed,
+            "mixes Secrets with other sources",
+        ),
         (template, none(), none(), "more than one field"),
-        (none(), json!({ "env": [{ "name": "PW", "value": "vault:secret/data/a#pw#2" }] }), none(), "pins a version"),
+        (
+            none(),
+            json!({ "env": [{ "name": "PW", "value": "vault:secret/data/a#pw#2" }] }),
+            none(),
+            "pins a version",
+        ),
     ];
     for (number, (annotations, app, pod, _)) in cases.iter().enumerate() {
-        shop.deployment(&format!("case-{number}"), annotations.clone(), app.clone(), pod.clone());
+        shop.deployment(
+            &format!("case-{number}"),
+            annotations.clone(),
+            app.clone(),
+            pod.clone(),
+        );
     }
-    let pod =
-        json!({ "restartPolicy": "Never", "containers": [{ "name": "app", "image": "a", "env": env("db")["env"] }] });
+    let pod = json!({ "restartPolicy": "Never", "containers": [{ "name": "app", "image": "a", "env": env("db")["env"] }] });
     shop.create(
         "apis/batch",
         "jobs",
         json!({ "metadata": { "name": "once" }, "spec": { "template": { "spec": pod } } }),
     );
-    let owners =
-        json!([{ "apiVersion": "example.eu/v1", "kind": "Database", "name": "main", "uid": "1", "controller": true }]);
-    let schedule = json!({ "schedule": "@daily", "jobTemplate": { "spec": { "template": { "spec": pod } } } });
+    let owners = json!([{ "apiVersion": "example.eu/v1", "kind": "Database", "name": "main", "uid": "1", "controller": true }]);
+    let schedule =
+        json!({ "schedule": "@daily", "jobTemplate": { "spec": { "template": { "spec": pod } } } });
     shop.create(
         "apis/batch",
         "cronjobs",
         json!({ "metadata": { "name": "owned", "ownerReferences": owners }, "spec": schedule }),
     );
-    shop.create("apis/batch", "cronjobs", json!({ "metadata": { "name": "nightly" }, "spec": schedule }));
+    shop.create(
+        "apis/batch",
+        "cronjobs",
+        json!({ "metadata": { "name": "nightly" }, "spec": schedule }),
+    );
 
     let plan = shop.plan();
     let reason = |name: &str| named(&plan["cannot_move"], name)["reason"].to_string();
     for (number, (.., cause)) in cases.iter().enumerate() {
         assert_has!(reason(&format!("case-{number}")), cause);
     }
-    assert_has!(reason("once") + &reason("owned"), "a Job does not roll", "the Database main controls it");
-    assert_eq!((&plan["workloads"][0]["name"], &plan["workloads"][1]), (&json!("nightly"), &Value::Null));
+    assert_has!(
+        reason("once") + &reason("owned"),
+        "a Job does not roll",
+        "the Database main controls it"
+    );
+    assert_eq!(
+        (&plan["workloads"][0]["name"], &plan["workloads"][1]),
+        (&json!("nightly"), &Value::Null)
+    );
 }
 
 #[test]
@@ -179,22 +315,43 @@ fn thousands_of_workloads_are_listed_in_pages() {
     let make = |number: usize| {
         let name = format!("app-{number}");
         shop.secret(&name, json!({ "pw": "x" }));
-        shop.deployment(&name, json!({}), json!({ "env": [by_key("PW", &name, "pw")] }), json!({}));
+        shop.deployment(
+            &name,
+            json!({}),
+            json!({ "env": [by_key("PW", &name, "pw")] }),
+            json!({}),
+        );
     };
     thread::scope(|scope| {
-        (0..THREADS).for_each(|first| _ = scope.spawn(move || (first..count).step_by(THREADS).for_each(make)))
+        (0..THREADS).for_each(|first| {
+            _ = scope.spawn(move || (first..count).step_by(THREADS).for_each(make))
+        })
     });
     let lists = || {
         let counts = r#"kubectl get --raw /metrics | grep '^apiserver_request_total{code="200".*resource="deployments".*verb="LIST"'"#;
         let printed = shop.shell.attempt(counts, "").unwrap().stdout;
-        printed.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum::<usize>()
+        printed
+            .lines()
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
+            .sum::<usize>()
     };
     let before = lists();
-    let printed = shop.shell.run(&format!("cloudtaser-cli target discover -n {}", shop.namespace)).unwrap();
-    assert_has!(printed, format!("{count} workloads can move, with {count} Secrets"));
+    let printed = shop
+        .shell
+        .run(&format!(
+            "cloudtaser-cli target discover -n {}",
+            shop.namespace
+        ))
+        .unwrap();
+    assert_has!(
+        printed,
+        format!("{count} workloads can move, with {count} Secrets")
+    );
     assert!(lists() - before >= count.div_ceil(250));
     assert_has!(
-        shop.shell.run("cloudtaser-cli source apply-plan --cluster prod --dry-run").unwrap(),
+        shop.shell
+            .run("cloudtaser-cli source apply-plan --cluster prod --dry-run")
+            .unwrap(),
         format!("/app-{}", count - 1)
     );
 }

@@ -15,28 +15,55 @@ use crate::support::fake_store::FakeStore;
 #[test]
 fn a_port_whose_store_is_sealed_cut_off_or_gone_is_not_chosen() {
     let rig = Rig::with_store(Storage::Raft, |_| Vec::new());
-    let [node, third] = ["node-2", "node-3"].map(|name| rig.store.add_node(&rig.folder.path().join(name)).unwrap());
+    let [node, third] =
+        ["node-2", "node-3"].map(|name| rig.store.add_node(&rig.folder.path().join(name)).unwrap());
     let (app, nodes) = (rig.plain_app(), [&rig.store, &node, &third]);
-    let host = rig.eu.add_port(&rig.folder.path().join("second"), &[&rig.relay]).unwrap();
-    host.shell.run(&format!("sed -i 's|{}|{}|' port.toml", rig.store.url(), node.url())).unwrap();
+    let host = rig
+        .eu
+        .add_port(&rig.folder.path().join("second"), &[&rig.relay])
+        .unwrap();
+    host.shell
+        .run(&format!(
+            "sed -i 's|{}|{}|' port.toml",
+            rig.store.url(),
+            node.url()
+        ))
+        .unwrap();
     let _port = host.start_port().unwrap();
     rig.store.wait_for_three_voters().unwrap();
 
     let can_deliver = |count: u8| {
         let says = format!("deliver: {count}");
-        until(&says, || rig.operator.wait_for("Ready", "Ready").unwrap().contains(&says)).unwrap();
+        until(&says, || {
+            rig.operator
+                .wait_for("Ready", "Ready")
+                .unwrap()
+                .contains(&says)
+        })
+        .unwrap();
     };
     // A caller has one attempt, so it would show a wrong choice. The store's other nodes may hold an election first.
     let only_the_other_is_chosen = || {
         can_deliver(1);
-        let deliver = |_| Caller::try_new(&rig.operator, &app).and_then(Caller::fetch).map(drop);
-        eventually("24 deliveries in a row", || (0..24).try_for_each(deliver).map_err(|it| anyhow!(it.one_line())))
-            .unwrap();
+        let deliver = |_| {
+            Caller::try_new(&rig.operator, &app)
+                .and_then(Caller::fetch)
+                .map(drop)
+        };
+        eventually("24 deliveries in a row", || {
+            (0..24)
+                .try_for_each(deliver)
+                .map_err(|it| anyhow!(it.one_line()))
+        })
+        .unwrap();
     };
     can_deliver(2);
     until("the second Port to be chosen", || {
         app.is_served();
-        host.audit().unwrap_or_default().iter().any(|record| record["event"] == "delivery")
+        host.audit()
+            .unwrap_or_default()
+            .iter()
+            .any(|record| record["event"] == "delivery")
     })
     .unwrap();
 
@@ -58,7 +85,9 @@ fn a_port_whose_store_is_sealed_cut_off_or_gone_is_not_chosen() {
 fn each_daemon_finishes_a_delivery_that_is_under_way_when_it_is_stopped() {
     const SLOW_READ: Duration = Duration::from_millis(700);
     let mut fake = None;
-    let rig = Rig::with_store(Storage::Memory, |store| vec![("BAO_ADDR", fake.insert(FakeStore::start(store)).url())]);
+    let rig = Rig::with_store(Storage::Memory, |store| {
+        vec![("BAO_ADDR", fake.insert(FakeStore::start(store)).url())]
+    });
     let (store, app) = (fake.unwrap(), rig.plain_app());
     for daemon in [&rig.port, &rig.relay.daemon, &rig.operator.daemon] {
         let is_served_through = |signal| {
@@ -67,7 +96,10 @@ fn each_daemon_finishes_a_delivery_that_is_under_way_when_it_is_stopped() {
             let caller = Caller::new(&rig.operator, &app);
             let outcome = thread::scope(|scope| {
                 let fetching = scope.spawn(|| caller.try_fetch());
-                until("the read", || store.requests_for(&app.paths) > reads || fetching.is_finished()).unwrap();
+                until("the read", || {
+                    store.requests_for(&app.paths) > reads || fetching.is_finished()
+                })
+                .unwrap();
                 daemon.signal(signal).unwrap();
                 thread::sleep(SLOW_READ);
                 drop(brake);
@@ -77,6 +109,9 @@ fn each_daemon_finishes_a_delivery_that_is_under_way_when_it_is_stopped() {
             outcome.is_some_and(|it| it.is_ok())
         };
         // A drain has its limit, which a starved machine can miss.
-        until("a delivery to outlast the stop", || is_served_through(Signal::TERM)).unwrap();
+        until("a delivery to outlast the stop", || {
+            is_served_through(Signal::TERM)
+        })
+        .unwrap();
     }
 }

@@ -27,9 +27,19 @@ const HANDSHAKES_AT_ONCE: usize = 32;
 
 /// It counts all that is allocated, touched or not, beside the threads' stacks.
 fn cap(daemon: &Daemon, mebibytes: u64) {
-    let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.pid().unwrap())).unwrap().count() as u64;
+    let threads = std::fs::read_dir(format!("/proc/{}/task", daemon.pid().unwrap()))
+        .unwrap()
+        .count() as u64;
     let bytes = Some((mebibytes + 2 * threads) << 20);
-    prlimit(daemon.pid().ok(), Resource::Data, Rlimit { current: bytes, maximum: bytes }).unwrap();
+    prlimit(
+        daemon.pid().ok(),
+        Resource::Data,
+        Rlimit {
+            current: bytes,
+            maximum: bytes,
+        },
+    )
+    .unwrap();
 }
 
 /// Others than the real peers'.
@@ -40,15 +50,37 @@ fn strangers_address(number: usize) -> SocketAddr {
 /// Some say nothing, and the others send most of the largest handshake message that TLS takes.
 fn tcp_crowd(address: SocketAddr, size: usize) -> Vec<TcpStream> {
     let most_files = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files }).unwrap();
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most_files,
+            maximum: most_files,
+        },
+    )
+    .unwrap();
     let message = [&[1, 0, 0xff, 0xff], &[0; 60_000][..]].concat();
-    let records = Vec::from_iter(message.chunks(0x4000).flat_map(|it| [&[22, 3, 1, 0x40, 0], it].concat()));
+    let records = Vec::from_iter(
+        message
+            .chunks(0x4000)
+            .flat_map(|it| [&[22, 3, 1, 0x40, 0], it].concat()),
+    );
     let connect = |number: usize| {
-        let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+        let socket = rustix::net::socket_with(
+            AddressFamily::INET,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        );
         let socket = socket.unwrap();
-        rustix::net::bind(&socket, &strangers_address(number)).and(rustix::net::connect(&socket, &address)).unwrap();
+        rustix::net::bind(&socket, &strangers_address(number))
+            .and(rustix::net::connect(&socket, &address))
+            .unwrap();
         let mut socket = TcpStream::from(socket);
-        _ = socket.write_all(if number.is_multiple_of(4) { &[] } else { &records });
+        _ = socket.write_all(if number.is_multiple_of(4) {
+            &[]
+        } else {
+            &records
+        });
         socket
     };
     (0..size).map(connect).collect()
@@ -71,35 +103,60 @@ fn a_relay_serves_its_real_peers_in_a_crowd_on_tcp() {
 
     let _crowd = tcp_crowd(rig.relay.address, 1500);
     assert!(!is_root() || rig.relay.daemon.descriptors().unwrap() < 700);
-    let behind_the_wire = Relay { address: wire.address.to_string().parse().unwrap(), ..rig.listed_relay() };
+    let behind_the_wire = Relay {
+        address: wire.address.to_string().parse().unwrap(),
+        ..rig.listed_relay()
+    };
     dial_once(&rig, &behind_the_wire, &Runtime::new().unwrap());
-    rig.port.restart().and(rig.operator.daemon.restart()).unwrap();
+    rig.port
+        .restart()
+        .and(rig.operator.daemon.restart())
+        .unwrap();
     app.is_served();
-    shown_by(&rig.relay.shell, "cloudtaser-relay status --json | grep -c 'refused_strangers\": [1-9]'", "1");
+    shown_by(
+        &rig.relay.shell,
+        "cloudtaser-relay status --json | grep -c 'refused_strangers\": [1-9]'",
+        "1",
+    );
 }
 
 #[test]
 fn a_relay_serves_its_real_peers_in_a_flood_of_handshakes_and_large_hellos() {
     let (rig, runtime) = (Rig::new(), Runtime::new().unwrap());
-    let (app, config) =
-        (rig.plain_app(), quic::client_config(&SecretKey::generate(), rig.relay_key().public()).unwrap());
+    let (app, config) = (
+        rig.plain_app(),
+        quic::client_config(&SecretKey::generate(), rig.relay_key().public()).unwrap(),
+    );
     app.is_served();
     cap(&rig.relay.daemon, PORT_AND_RELAY_MIB);
     let _entered = runtime.enter();
-    let sources = Vec::from_iter((0..8).map(|number| quinn::Endpoint::client(strangers_address(number)).unwrap()));
+    let sources = Vec::from_iter(
+        (0..8).map(|number| quinn::Endpoint::client(strangers_address(number)).unwrap()),
+    );
     let announce = async |number: usize, length: u32| {
-        let connection =
-            sources[number % 8].connect_with(config.clone(), rig.relay.address, "relay").ok()?.await.ok()?;
+        let connection = sources[number % 8]
+            .connect_with(config.clone(), rig.relay.address, "relay")
+            .ok()?
+            .await
+            .ok()?;
         let mut hello = connection.open_bi().await.ok()?;
-        hello.0.write_all(&length.to_be_bytes()).await.ok().map(|()| (connection, hello))
+        hello
+            .0
+            .write_all(&length.to_be_bytes())
+            .await
+            .ok()
+            .map(|()| (connection, hello))
     };
 
-    let flood =
-        stream::iter(0..1200).map(|number| announce(number, [MAX_CONTROL_FRAME as u32, u32::MAX][number % 5 / 4]));
+    let flood = stream::iter(0..1200)
+        .map(|number| announce(number, [MAX_CONTROL_FRAME as u32, u32::MAX][number % 5 / 4]));
     let crowd: Vec<_> = runtime.block_on(flood.buffer_unordered(HANDSHAKES_AT_ONCE).collect());
     dial_once(&rig, &rig.listed_relay(), &runtime);
     assert!(crowd.iter().flatten().count() > 500);
-    rig.port.restart().and(rig.operator.daemon.restart()).unwrap();
+    rig.port
+        .restart()
+        .and(rig.operator.daemon.restart())
+        .unwrap();
     app.is_served();
 }
 
@@ -109,13 +166,20 @@ fn a_broker_serves_a_pod_in_a_crowd() {
     let (app, cluster) = (rig.plain_app(), cluster_key(&rig.operator).public());
     cap(&rig.operator.daemon, OPERATOR_MIB);
 
-    let mut greedy =
-        secure(TcpStream::connect(rig.operator.broker).unwrap(), &SecretKey::generate(), cluster, Alpn::Broker);
+    let mut greedy = secure(
+        TcpStream::connect(rig.operator.broker).unwrap(),
+        &SecretKey::generate(),
+        cluster,
+        Alpn::Broker,
+    );
     greedy.write_all(&u32::MAX.to_be_bytes()).unwrap();
     assert_eq!(greedy.read(&mut [0]).unwrap_or(0), 0);
     let _crowd = tcp_crowd(rig.operator.broker, 2500);
     assert!(!is_root() || rig.operator.daemon.descriptors().unwrap() < 1300);
-    assert!(Caller::new(&rig.operator, &app).fetch().is_ok(), "it gets in at its first attempt");
+    assert!(
+        Caller::new(&rig.operator, &app).fetch().is_ok(),
+        "it gets in at its first attempt"
+    );
 }
 
 #[test]
@@ -127,19 +191,32 @@ fn a_port_serves_pods_while_a_cluster_starts_large_requests_and_finishes_none() 
     let broker = dial_once(&rig, &rig.listed_relay(), &runtime);
     let announce = async |length: u32| {
         let mut stream = broker.stream(port, Alpn::Delivery).await.unwrap();
-        _ = stream.write_all(&[&length.to_be_bytes(), &[0; 40_000][..]].concat()).await.and(stream.flush().await);
+        _ = stream
+            .write_all(&[&length.to_be_bytes(), &[0; 40_000][..]].concat())
+            .await
+            .and(stream.flush().await);
         stream
     };
 
-    let reply: FetchReply =
-        runtime.block_on(async { framed::read(&mut announce(u32::MAX).await, MAX_REPLY_FRAME).await }).unwrap();
-    assert!(matches!(reply.outcome, Some(Outcome::Refusal(refusal)) if refusal.reason == "TooLarge"));
+    let reply: FetchReply = runtime
+        .block_on(async { framed::read(&mut announce(u32::MAX).await, MAX_REPLY_FRAME).await })
+        .unwrap();
+    assert!(
+        matches!(reply.outcome, Some(Outcome::Refusal(refusal)) if refusal.reason == "TooLarge")
+    );
     let flood = stream::iter(0..800).map(|_| announce(MAX_REQUEST_FRAME as u32));
     let _crowd: Vec<_> = runtime.block_on(flood.buffer_unordered(HANDSHAKES_AT_ONCE).collect());
-    assert!(Caller::new(&rig.operator, &app).fetch().is_ok(), "it gets in at its first attempt");
+    assert!(
+        Caller::new(&rig.operator, &app).fetch().is_ok(),
+        "it gets in at its first attempt"
+    );
 
-    let large_map = Vec::from_iter((0..4000).map(|number| format!("PW=PASSWORD_{number}"))).join(",");
-    assert_eq!(app.with("ENV_MAP", &large_map).environment()["PASSWORD_3999"], "plain");
+    let large_map =
+        Vec::from_iter((0..4000).map(|number| format!("PW=PASSWORD_{number}"))).join(",");
+    assert_eq!(
+        app.with("ENV_MAP", &large_map).environment()["PASSWORD_3999"],
+        "plain"
+    );
 }
 
 #[test]
@@ -152,7 +229,10 @@ fn a_request_of_countless_empty_entries_is_not_kept() {
         let mut caller = Caller::new(&rig.operator, &app);
         caller.request.env_map = vec![Default::default(); 500_000];
         let (outcome, stream) = caller.fetch_and_stay().unwrap();
-        assert_has!(outcome.unwrap_err().message, "500000 env-map entries are over the limit");
+        assert_has!(
+            outcome.unwrap_err().message,
+            "500000 env-map entries are over the limit"
+        );
         stream
     };
     let _crowd = Vec::from_iter((0..10).map(refused_and_still_open));

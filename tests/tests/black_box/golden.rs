@@ -20,14 +20,30 @@ fn golden(file: &str) -> String {
 #[test]
 fn settings_and_audit_records_open_whole() {
     let folder = tempfile::tempdir().unwrap();
-    let shell = EuHost::shell_for(folder.path()).unwrap().with("GOLDEN", GOLDEN).with("CLOUDTASER_RELAY_DIR", ".");
-    fs::write(folder.path().join("store-ca.pem"), cloudtaser_rig::certificates::Authority::new().unwrap().pem())
-        .unwrap();
+    let shell = EuHost::shell_for(folder.path())
+        .unwrap()
+        .with("GOLDEN", GOLDEN)
+        .with("CLOUDTASER_RELAY_DIR", ".");
+    fs::write(
+        folder.path().join("store-ca.pem"),
+        cloudtaser_rig::certificates::Authority::new()
+            .unwrap()
+            .pem(),
+    )
+    .unwrap();
     let checked =
         shell.run(r#"cp -r "$GOLDEN"/* . && cloudtaser-port validate --without-key && cloudtaser-relay validate"#);
     assert_has!(checked.unwrap(), "port.toml is valid", "Tenants: 1");
-    let records = |text: String| Vec::from_iter(text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
-    assert_eq!(records(shell.run("cloudtaser-cli source audit --json").unwrap()), records(golden("audit.jsonl")));
+    let records = |text: String| {
+        Vec::from_iter(
+            text.lines()
+                .map(|line| serde_json::from_str::<Value>(line).unwrap()),
+        )
+    };
+    assert_eq!(
+        records(shell.run("cloudtaser-cli source audit --json").unwrap()),
+        records(golden("audit.jsonl"))
+    );
 }
 
 #[test]
@@ -36,22 +52,48 @@ fn registry_records_come_through_a_change_whole() {
     let store = Store::start(&folder.path().join("store"), Storage::Memory).unwrap();
     let eu = EuHost::bootstrap(&folder.path().join("eu"), &store, &[]).unwrap();
     for (record, file, command, changed) in [
-        ("roster", "roster", "relay remove relay.example.eu --force", "/relays"),
-        ("clusters/prod", "prod", "clusters resume prod", "/suspended_at"),
+        (
+            "roster",
+            "roster",
+            "relay remove relay.example.eu --force",
+            "/relays",
+        ),
+        (
+            "clusters/prod",
+            "prod",
+            "clusters resume prod",
+            "/suspended_at",
+        ),
         ("tickets", "tickets", "ports rotate-ticket-key", "/keys"),
     ] {
         let path = format!("cloudtaser-registry/data/{record}");
-        let mut before: Value = serde_json::from_str(&golden(&format!("registry/{file}.json"))).unwrap();
-        store.admin("POST", &path, json!({ "data": before })).unwrap();
-        eu.shell.run(&format!("cloudtaser-cli source {command}")).unwrap();
+        let mut before: Value =
+            serde_json::from_str(&golden(&format!("registry/{file}.json"))).unwrap();
+        store
+            .admin("POST", &path, json!({ "data": before }))
+            .unwrap();
+        eu.shell
+            .run(&format!("cloudtaser-cli source {command}"))
+            .unwrap();
         let mut after = store.admin("GET", &path, "").unwrap()["data"]["data"].take();
-        let [old, new] = [&mut before, &mut after].map(|it| it.pointer_mut(changed).unwrap().take());
-        assert!(old != new && (record != "tickets" || new[1] == old[0]), "{record}");
-        before.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(after[field], *value));
+        let [old, new] =
+            [&mut before, &mut after].map(|it| it.pointer_mut(changed).unwrap().take());
+        assert!(
+            old != new && (record != "tickets" || new[1] == old[0]),
+            "{record}"
+        );
+        before
+            .as_object()
+            .unwrap()
+            .iter()
+            .for_each(|(field, value)| assert_eq!(after[field], *value));
     }
 
     // Another release's command holds the lock for a moment.
-    let (path, until) = ("cloudtaser-registry/data/locks/admin", Timestamp::now() + Duration::from_secs(3));
+    let (path, until) = (
+        "cloudtaser-registry/data/locks/admin",
+        Timestamp::now() + Duration::from_secs(3),
+    );
     store
         .admin(
             "POST",
@@ -69,8 +111,13 @@ fn registry_records_come_through_a_change_whole() {
 #[test]
 fn the_ports_copy_of_the_registry_opens_whole() {
     let stored = golden("registry-cache.json");
-    let written = cloudtaser_registry::Snapshot::from_json(&stored).unwrap().to_json();
-    assert_eq!(written.parse::<Value>().unwrap(), stored.parse::<Value>().unwrap());
+    let written = cloudtaser_registry::Snapshot::from_json(&stored)
+        .unwrap()
+        .to_json();
+    assert_eq!(
+        written.parse::<Value>().unwrap(),
+        stored.parse::<Value>().unwrap()
+    );
 }
 
 #[track_caller]
@@ -81,14 +128,20 @@ fn is_kept_whole<T: Serialize + DeserializeOwned>(stored: &Value) {
 #[test]
 fn what_parts_of_different_versions_exchange_is_read_and_written_whole() {
     use cloudtaser_control::*;
-    let [channel, link, port]: [Value; 3] =
-        ["agent-channel", "link-status", "port-status"].map(|name| golden(&format!("{name}.json")).parse().unwrap());
+    let [channel, link, port]: [Value; 3] = ["agent-channel", "link-status", "port-status"]
+        .map(|name| golden(&format!("{name}.json")).parse().unwrap());
     is_kept_whole::<Status>(&channel[STATUS]);
     is_kept_whole::<(Order, Vec<Result<Protected, Refused>>)>(&channel[PROTECT]);
     is_kept_whole::<Vec<Attempt>>(&channel[ATTEMPTS]);
     assert!(channel.get(RETIRE).is_some());
     is_kept_whole::<cloudtaser_kube_api::link::LinkStatus>(&link);
     is_kept_whole::<cloudtaser_port_config::status::Report>(&port);
-    let closes = [Close::Stopping, Close::NotAdmitted, Close::Replaced, Close::Busy, Close::ProtocolError];
+    let closes = [
+        Close::Stopping,
+        Close::NotAdmitted,
+        Close::Replaced,
+        Close::Busy,
+        Close::ProtocolError,
+    ];
     assert_eq!(closes.map(|it| it.code().into_inner()), [0, 1, 2, 3, 4]);
 }

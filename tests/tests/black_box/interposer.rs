@@ -33,10 +33,22 @@ const IN_JAVA: &str = r#"void main() throws Exception {
 
 pub fn preloading(app: &App) -> (App, TempDir) {
     let folder = TempDir::new().unwrap();
-    let shell = shared().eu.shell.with("WRAPPER", static_wrapper().unwrap()).with("FOLDER", folder.path());
+    let shell = shared()
+        .eu
+        .shell
+        .with("WRAPPER", static_wrapper().unwrap())
+        .with("FOLDER", folder.path());
     // The copy step needs no network.
-    shell.run(r#"unshare --map-root-user --net "$WRAPPER" --install "$FOLDER/wrapper""#).unwrap();
-    (app.with("INTERPOSER", &folder.path().join("libcloudtaser.so").display().to_string()), folder)
+    shell
+        .run(r#"unshare --map-root-user --net "$WRAPPER" --install "$FOLDER/wrapper""#)
+        .unwrap();
+    (
+        app.with(
+            "INTERPOSER",
+            &folder.path().join("libcloudtaser.so").display().to_string(),
+        ),
+        folder,
+    )
 }
 
 struct Trial {
@@ -50,9 +62,14 @@ fn try_with(command: &[&str], preloads: bool) -> Trial {
     let value = unique("value");
     let plain = shared().app(json!({ "PW": value }));
     let (preloaded, _library) = preloading(&plain);
-    let mut running = if preloads { preloaded } else { plain }.spawn(&[&["WRAPPER"], command].concat());
+    let mut running =
+        if preloads { preloaded } else { plain }.spawn(&[&["WRAPPER"], command].concat());
     let pid = running.next_line();
-    assert_eq!([running.next_line(), running.next_line()], [value.as_str(); 2], "{command:?}");
+    assert_eq!(
+        [running.next_line(), running.next_line()],
+        [value.as_str(); 2],
+        "{command:?}"
+    );
     let trial = Trial {
         finding: running.logs("getenv_interposer: "),
         is_in_procfs: contains(&fs::read(format!("/proc/{pid}/environ")).unwrap(), &value),
@@ -69,7 +86,9 @@ fn works_in(command: &[&str], makes_a_copy: bool) {
     assert_has!(without.finding, "MISSING (it is off");
     assert_eq!((with.is_in_procfs, without.is_in_procfs), (false, true));
     assert!(
-        with.is_in_ordinary_memory.is_none_or(|it| it == makes_a_copy) && without.is_in_ordinary_memory != Some(false)
+        with.is_in_ordinary_memory
+            .is_none_or(|it| it == makes_a_copy)
+            && without.is_in_ordinary_memory != Some(false)
     );
 }
 
@@ -82,7 +101,12 @@ fn c_and_python_get_their_variables_which_procfs_no_longer_shows() {
 #[test]
 fn a_static_app_is_told_why_not_and_served_as_usual() {
     let trial = try_with(&[&compile(IN_C, "-static")], true);
-    assert_has!(trial.finding, "MISSING (", "is static", "delivered as usual");
+    assert_has!(
+        trial.finding,
+        "MISSING (",
+        "is static",
+        "delivered as usual"
+    );
     assert!(trial.is_in_procfs);
 }
 
@@ -94,11 +118,27 @@ fn in_a_full_run_node_and_java_work_and_a_musl_app_is_told_why_not() {
     works_in(&["node", "-e", IN_NODE], true);
     let source = shared().folder.path().join("Trial.java");
     fs::write(&source, IN_JAVA).unwrap();
-    works_in(&["java", "-Xmx64m", "-XX:CompressedClassSpaceSize=32m", source.to_str().unwrap()], true);
+    works_in(
+        &[
+            "java",
+            "-Xmx64m",
+            "-XX:CompressedClassSpaceSize=32m",
+            source.to_str().unwrap(),
+        ],
+        true,
+    );
 
-    let (root, machine) = (image_root("musl").unwrap().display().to_string(), std::env::consts::ARCH);
+    let (root, machine) = (
+        image_root("musl").unwrap().display().to_string(),
+        std::env::consts::ARCH,
+    );
     let library = format!("{root}/lib/{machine}-linux-musl/libc.so");
-    let linking =
-        format!("-nostdlib {root}/usr/lib/{machine}-linux-musl/Scrt1.o {library} -Wl,--dynamic-linker={library}");
-    assert_has!(try_with(&[&compile(IN_C, &linking)], true).finding, "MISSING (", "does not use glibc");
+    let linking = format!(
+        "-nostdlib {root}/usr/lib/{machine}-linux-musl/Scrt1.o {library} -Wl,--dynamic-linker={library}"
+    );
+    assert_has!(
+        try_with(&[&compile(IN_C, &linking)], true).finding,
+        "MISSING (",
+        "does not use glibc"
+    );
 }

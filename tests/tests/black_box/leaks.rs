@@ -9,7 +9,9 @@ use tokio::runtime::Runtime;
 
 use crate::support::client::{Broker, binding_of};
 use crate::support::taps::{BrokerTap, RelayTap, Tamper};
-use crate::support::{Rig, activate, cluster_key, contains, files_with, kubernetes, succeeded, unique};
+use crate::support::{
+    Rig, activate, cluster_key, contains, files_with, kubernetes, succeeded, unique,
+};
 
 #[test]
 fn no_byte_that_relay_or_broker_can_decrypt_holds_a_value_and_a_delivery_takes_two_round_trips() {
@@ -18,12 +20,21 @@ fn no_byte_that_relay_or_broker_can_decrypt_holds_a_value_and_a_delivery_takes_t
     let (relay, broker) = (RelayTap::insert(&rig), BrokerTap::start(&rig));
     let tapped = app.with("BROKER", &broker.address.to_string());
     assert_eq!(tapped.environment()["PW"], canary.repeat(4000));
-    assert_eq!(broker.recording.flights_of_last_stream(), 4, "hello, handshake, request, reply");
+    assert_eq!(
+        broker.recording.flights_of_last_stream(),
+        4,
+        "hello, handshake, request, reply"
+    );
 
     // The broker also opens its control stream, so that is read with its key too.
     let (key, binding) = (cluster_key(&rig.operator), binding_of(&rig.operator));
     let control = Runtime::new().unwrap().block_on(async {
-        Broker::dial(&rig.listed_relay(), key, binding).await.unwrap().join(rig.port_key().public()).await.unwrap()
+        Broker::dial(&rig.listed_relay(), key, binding)
+            .await
+            .unwrap()
+            .join(rig.port_key().public())
+            .await
+            .unwrap()
     });
     let at_relay = relay.recording.bytes();
     let at_broker = [broker.recording.bytes(), control.encode_to_vec()].concat();
@@ -39,26 +50,44 @@ fn no_byte_that_relay_or_broker_can_decrypt_holds_a_value_and_a_delivery_takes_t
 
 #[test]
 fn no_log_event_record_file_or_argument_holds_a_value_or_token() {
-    let (rig, canary) = (Rig::with_store(Storage::Raft, |_| Vec::new()), unique("canary"));
+    let (rig, canary) = (
+        Rig::with_store(Storage::Raft, |_| Vec::new()),
+        unique("canary"),
+    );
     let introduction = rig.eu.introduce("prod --replace").unwrap();
     succeeded(activate(&rig.operator, &introduction));
     let app = rig.app(json!({ "PW": canary, "NUL": format!("{canary}\0") }));
     let mut said = app.refused() + &app.with("ENV_MAP", "absent=X").refused();
-    let mut running = app.with("ENV_MAP", "PW=PW").spawn(&["WRAPPER", "sh", "-c", "echo $PW; exec cat"]);
+    let mut running =
+        app.with("ENV_MAP", "PW=PW")
+            .spawn(&["WRAPPER", "sh", "-c", "echo $PW; exec cat"]);
     running.prints(&canary);
 
     let processes = fs::read_dir("/proc").unwrap().flatten();
-    let arguments: Vec<u8> =
-        processes.flat_map(|entry| fs::read(entry.path().join("cmdline")).unwrap_or_default()).collect();
+    let arguments: Vec<u8> = processes
+        .flat_map(|entry| fs::read(entry.path().join("cmdline")).unwrap_or_default())
+        .collect();
     assert!(contains(&arguments, "echo $PW"));
     said += &running.finish().stderr;
-    said += &kubernetes().shell.run("kubectl get events,cloudtaserlinks --all-namespaces --output yaml").unwrap();
+    said += &kubernetes()
+        .shell
+        .run("kubectl get events,cloudtaserlinks --all-namespaces --output yaml")
+        .unwrap();
 
     // This covers every daemon's log, the audit log, the store's and etcd's data, and all settings.
     let folders = [rig.folder.path(), &kubernetes().shell.folder];
     assert!(files_with(folders[0], &app.pod.uid).contains(&"./eu/audit.jsonl".into()));
-    assert!(files_with(folders[1], &app.pod.uid).iter().any(|file| file.starts_with("./etcd/")));
-    for private in [&canary, &rig.store.root_token, introduction.trim(), &app.token] {
+    assert!(
+        files_with(folders[1], &app.pod.uid)
+            .iter()
+            .any(|file| file.starts_with("./etcd/"))
+    );
+    for private in [
+        &canary,
+        &rig.store.root_token,
+        introduction.trim(),
+        &app.token,
+    ] {
         assert!(!said.contains(private) && !contains(&arguments, private));
         let mut found = folders.map(|folder| files_with(folder, private)).concat();
         // The rig's stand-in for the kubelet's projected volume.
@@ -82,12 +111,23 @@ fn a_relay_that_alters_replays_or_reorders_bytes_only_makes_requests_fail() {
         cloudtaser_rig::until("three requests and a failure", || {
             for _ in 0..3 {
                 let ran = app.script("echo $PW").finish();
-                assert_eq!((ran.status, ran.stdout.trim_end()), (Some(0), value.as_str()), "{}", ran.stderr);
+                assert_eq!(
+                    (ran.status, ran.stdout.trim_end()),
+                    (Some(0), value.as_str()),
+                    "{}",
+                    ran.stderr
+                );
                 failed_once |= ran.stderr.contains("retrying: the way to the Port broke");
             }
             failed_once
         })
         .unwrap();
     }
-    assert!(rig.eu.audit().unwrap().iter().all(|record| record["result"] == "allowed"));
+    assert!(
+        rig.eu
+            .audit()
+            .unwrap()
+            .iter()
+            .all(|record| record["result"] == "allowed")
+    );
 }

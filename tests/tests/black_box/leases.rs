@@ -39,25 +39,59 @@ fn the_manuals_example_gives_a_pod_a_user_of_its_own() {
     let (rig, address) = (Rig::new(), free_address());
     let shell = Shell::new("database", &rig.folder.path().join("database")).unwrap();
     let server = Postgresql::start(&shell, address).unwrap();
-    let example = |language| manual::blocks("dynamic-secrets.md", None, language).unwrap().concat();
-    server.query(&format!("CREATE DATABASE shop; {}", example("sql").replace('…', "a pass phrase"))).unwrap();
-    let commands = example("sh").replace("db.example.eu", &address.to_string()).replace("prod-us", "prod");
-    rig.eu.admin.with("PASSWORD", "a pass phrase").run(&format!("set -e\n{commands}")).unwrap();
+    let example = |language| {
+        manual::blocks("dynamic-secrets.md", None, language)
+            .unwrap()
+            .concat()
+    };
+    server
+        .query(&format!(
+            "CREATE DATABASE shop; {}",
+            example("sql").replace('…', "a pass phrase")
+        ))
+        .unwrap();
+    let commands = example("sh")
+        .replace("db.example.eu", &address.to_string())
+        .replace("prod-us", "prod");
+    rig.eu
+        .admin
+        .with("PASSWORD", "a pass phrase")
+        .run(&format!("set -e\n{commands}"))
+        .unwrap();
 
-    let mut app = App::new(&rig.operator, "shop/web", "database/creds/shop").with("ENV_MAP", AS_VARIABLES);
-    app.settings.push(("DATABASE".into(), format!("postgresql://{address}/shop")));
+    let mut app =
+        App::new(&rig.operator, "shop/web", "database/creds/shop").with("ENV_MAP", AS_VARIABLES);
+    app.settings
+        .push(("DATABASE".into(), format!("postgresql://{address}/shop")));
     let mut running = keep_querying(&app, ":");
     let user = next_user(&mut running);
-    assert_eq!(server.query(&format!("select pg_has_role('{user}', 'shop', 'member')")).unwrap(), "t\n");
+    assert_eq!(
+        server
+            .query(&format!("select pg_has_role('{user}', 'shop', 'member')"))
+            .unwrap(),
+        "t\n"
+    );
 
-    let period =
-        || rig.store.admin("GET", "auth/cloudtaser/role/prod.shop.web", "").unwrap()["data"]["token_period"].take();
+    let period = || {
+        rig.store
+            .admin("GET", "auth/cloudtaser/role/prod.shop.web", "")
+            .unwrap()["data"]["token_period"]
+            .take()
+    };
     assert_eq!(period(), 3600);
-    rig.eu.grant("prod shop/web database/creds/shop --token-period 12h").unwrap();
+    rig.eu
+        .grant("prod shop/web database/creds/shop --token-period 12h")
+        .unwrap();
     assert_eq!(period(), 12 * 3600);
 
     running.stop();
-    let count = || server.query(&format!("select count(*) from pg_roles where rolname = '{user}'")).unwrap();
+    let count = || {
+        server
+            .query(&format!(
+                "select count(*) from pg_roles where rolname = '{user}'"
+            ))
+            .unwrap()
+    };
     until("the user to be dropped", || count() == "0\n").unwrap();
 }
 
@@ -66,7 +100,9 @@ fn apps_query_without_error_across_lease_lifetimes_and_a_restart_of_the_port() {
     let rig = Rig::new();
     let database = Database::start(&rig);
     // Each user serves for 18 s, which takes renewals.
-    let (by_signal, _folder) = database.app(&rig, 12, 24).with_files(&["username", "password"]);
+    let (by_signal, _folder) = database
+        .app(&rig, 12, 24)
+        .with_files(&["username", "password"]);
     let by_restart = database.app(&rig, 12, 24).with("ENV_MAP", AS_VARIABLES);
     let from_files = "export PGUSER=$(cat $FOLDER/username) PGPASSWORD=$(cat $FOLDER/password)";
     let mut all = [
@@ -77,7 +113,9 @@ fn apps_query_without_error_across_lease_lifetimes_and_a_restart_of_the_port() {
     let second = all.each_mut().map(next_user);
     let renewed = |times| {
         until("a Port to renew", || {
-            [&by_signal, &by_restart].iter().all(|it| rig.records(it, "renewal").len() >= times)
+            [&by_signal, &by_restart]
+                .iter()
+                .all(|it| rig.records(it, "renewal").len() >= times)
         })
     };
     renewed(3).unwrap();
@@ -85,35 +123,66 @@ fn apps_query_without_error_across_lease_lifetimes_and_a_restart_of_the_port() {
     renewed(4).unwrap();
     let third = all.each_mut().map(next_user);
 
-    for ((running, app), (second, third)) in all.into_iter().zip([by_signal, by_restart]).zip(second.iter().zip(third))
+    for ((running, app), (second, third)) in all
+        .into_iter()
+        .zip([by_signal, by_restart])
+        .zip(second.iter().zip(third))
     {
         assert!(*second != third && database.users_of(&app).contains(&third));
         // The new Port carried on from the ticket, and minted nothing for that.
         assert_eq!(rig.records(&app, "rotation").len(), 2);
         assert_eq!(running.stop().stdout, "");
-        until("its users to be dropped", || database.users_of(&app).is_empty()).unwrap();
+        until("its users to be dropped", || {
+            database.users_of(&app).is_empty()
+        })
+        .unwrap();
     }
 }
 
 #[test]
 fn a_long_lease_ends_with_the_app_or_with_a_start_that_fails() {
-    let (rig, app) = (shared(), DATABASE.app(shared(), 3600, 7200).with("ENV_MAP", AS_VARIABLES));
+    let (rig, app) = (
+        shared(),
+        DATABASE
+            .app(shared(), 3600, 7200)
+            .with("ENV_MAP", AS_VARIABLES),
+    );
     let mut running = app.script(&format!("{QUERY}; cat; exit 4"));
     assert_eq!([next_user(&mut running)], *DATABASE.users_of(&app));
     assert_eq!(running.finish().status, Some(4));
-    until("the user to be dropped", || DATABASE.users_of(&app).is_empty()).unwrap();
+    until("the user to be dropped", || {
+        DATABASE.users_of(&app).is_empty()
+    })
+    .unwrap();
     assert_eq!(rig.records(&app, "revocation").len(), 1);
 
-    assert_has!(app.with("EXEC_MODE", "true").refused(), "comes with a lease, and in exec mode");
-    assert_has!(app.with("ENV_MAP", "absent=X").refused(), "the field \"absent\"");
+    assert_has!(
+        app.with("EXEC_MODE", "true").refused(),
+        "comes with a lease, and in exec mode"
+    );
+    assert_has!(
+        app.with("ENV_MAP", "absent=X").refused(),
+        "the field \"absent\""
+    );
     let (app, _folder) = app.with_files(&["password"]);
-    assert_has!(app.with("FILES", &format!("{}#password=/absent/password", app.paths)).refused(), "cannot make");
-    until("their users to be dropped", || DATABASE.users_of(&app).is_empty()).unwrap();
+    assert_has!(
+        app.with("FILES", &format!("{}#password=/absent/password", app.paths))
+            .refused(),
+        "cannot make"
+    );
+    until("their users to be dropped", || {
+        DATABASE.users_of(&app).is_empty()
+    })
+    .unwrap();
 }
 
 #[test]
 fn without_rotation_a_lease_is_renewed_to_its_end_and_after_a_kill_it_lapses() {
-    let [ending, killed] = [20, 3600].map(|maximum| DATABASE.app(shared(), 10, maximum).with("ENV_MAP", AS_VARIABLES));
+    let [ending, killed] = [20, 3600].map(|maximum| {
+        DATABASE
+            .app(shared(), 10, maximum)
+            .with("ENV_MAP", AS_VARIABLES)
+    });
     let [mut running, mut doomed] =
         [&ending, &killed].map(|app| app.script(&format!("{QUERY}; read line; {QUERY}; exec cat")));
     let user = next_user(&mut running);
@@ -123,26 +192,49 @@ fn without_rotation_a_lease_is_renewed_to_its_end_and_after_a_kill_it_lapses() {
     // By now the lease has outlived its first 10 s.
     running.logs("a lease is ending, and is not replaced");
     assert_eq!(DATABASE.users_of(&ending), [user]);
-    assert_eq!(ending.event("only a restart can change a variable"), "LeaseEnding");
+    assert_eq!(
+        ending.event("only a restart can change a variable"),
+        "LeaseEnding"
+    );
     running.logs("a lease has ended");
-    until("both to lapse", || [&ending, &killed].iter().all(|app| DATABASE.users_of(app).is_empty())).unwrap();
-    assert_eq!((running.finish().status, doomed.finish().status), (Some(0), None));
+    until("both to lapse", || {
+        [&ending, &killed]
+            .iter()
+            .all(|app| DATABASE.users_of(app).is_empty())
+    })
+    .unwrap();
+    assert_eq!(
+        (running.finish().status, doomed.finish().status),
+        (Some(0), None)
+    );
 }
 
 #[test]
 fn one_leases_end_does_not_end_another() {
-    let (rig, [short, long]) = (shared(), [8, 3600].map(|maximum| DATABASE.app(shared(), 8, maximum)));
-    rig.eu.grant(&format!("prod {} {}", short.workload(), long.paths)).unwrap();
+    let (rig, [short, long]) = (
+        shared(),
+        [8, 3600].map(|maximum| DATABASE.app(shared(), 8, maximum)),
+    );
+    rig.eu
+        .grant(&format!("prod {} {}", short.workload(), long.paths))
+        .unwrap();
     let both = short.with("SECRET_PATHS", &format!("{},{}", short.paths, long.paths));
-    let mut running =
-        both.with("ENV_MAP", &format!("{}#username=A,{}#username=B", short.paths, long.paths)).script("exec cat");
+    let mut running = both
+        .with(
+            "ENV_MAP",
+            &format!("{}#username=A,{}#username=B", short.paths, long.paths),
+        )
+        .script("exec cat");
     running.logs("a lease has ended");
     for _ in 0..2 {
         let before = renewed_at(rig, &long);
         until("a renewal", || renewed_at(rig, &long) != before).unwrap();
     }
     running.finish();
-    until("its user to be dropped", || DATABASE.users_of(&long).is_empty()).unwrap();
+    until("its user to be dropped", || {
+        DATABASE.users_of(&long).is_empty()
+    })
+    .unwrap();
 }
 
 #[test]
@@ -150,17 +242,31 @@ fn a_revoked_lease_is_replaced_and_a_kv_change_beside_it_mints_nothing() {
     let (rig, app) = (shared(), DATABASE.app(shared(), 9, 3600));
     let kv = format!("secret/data/{}/api", app.pod.namespace);
     rig.store.put(&kv, json!({ "KEY": "one" })).unwrap();
-    rig.eu.grant(&format!("prod {} {kv}", app.workload())).unwrap();
-    let both =
-        app.with("SECRET_PATHS", &format!("{},{kv}", app.paths)).with("ENV_MAP", &format!("{AS_VARIABLES},KEY=KEY"));
-    let mut running = both.with("ROTATION", "restart").script(&format!("echo $KEY $({QUERY}); exec sleep inf"));
+    rig.eu
+        .grant(&format!("prod {} {kv}", app.workload()))
+        .unwrap();
+    let both = app
+        .with("SECRET_PATHS", &format!("{},{kv}", app.paths))
+        .with("ENV_MAP", &format!("{AS_VARIABLES},KEY=KEY"));
+    let mut running = both
+        .with("ROTATION", "restart")
+        .script(&format!("echo $KEY $({QUERY}); exec sleep inf"));
     let user = running.next_line().strip_prefix("one ").unwrap().to_owned();
     rig.store.put(&kv, json!({ "KEY": "two" })).unwrap();
     assert_eq!(running.next_line(), format!("two {user}"));
     assert_eq!(DATABASE.users_of(&app), [user.as_str()]);
 
-    rig.store.admin("POST", &format!("sys/leases/revoke-prefix/{}", app.paths), json!({ "sync": true })).unwrap();
-    assert_eq!(running.next_line(), format!("two {}", DATABASE.users_of(&app)[0]));
+    rig.store
+        .admin(
+            "POST",
+            &format!("sys/leases/revoke-prefix/{}", app.paths),
+            json!({ "sync": true }),
+        )
+        .unwrap();
+    assert_eq!(
+        running.next_line(),
+        format!("two {}", DATABASE.users_of(&app)[0])
+    );
     assert_ne!(DATABASE.users_of(&app), [user]);
     running.stop();
 }
@@ -170,13 +276,26 @@ fn a_ticket_is_of_no_use_to_another_pod_of_the_same_workload() {
     let (rig, owner) = (shared(), DATABASE.app(shared(), 3600, 7200));
     let ask = |app: &App, purpose: Purpose, ticket| {
         let mut caller = Caller::new(&rig.operator, app);
-        caller.request = FetchRequest { purpose: purpose.into(), ticket, renews: true, ..caller.request };
+        caller.request = FetchRequest {
+            purpose: purpose.into(),
+            ticket,
+            renews: true,
+            ..caller.request
+        };
         caller.fetch()
     };
     let ticket = ask(&owner, Purpose::Start, None).unwrap().lease_ticket;
     let sibling = App::new(&rig.operator, &owner.workload(), &owner.paths);
-    assert_eq!(ask(&sibling, Purpose::Revoke, ticket.clone()).unwrap_err().reason, "TicketDead");
+    assert_eq!(
+        ask(&sibling, Purpose::Revoke, ticket.clone())
+            .unwrap_err()
+            .reason,
+        "TicketDead"
+    );
     assert_eq!(DATABASE.users_of(&owner).len(), 1);
     ask(&owner, Purpose::Revoke, ticket).unwrap();
-    until("the user to be dropped", || DATABASE.users_of(&owner).is_empty()).unwrap();
+    until("the user to be dropped", || {
+        DATABASE.users_of(&owner).is_empty()
+    })
+    .unwrap();
 }

@@ -18,7 +18,11 @@ fn a_pod_at_its_limit_is_told_to_wait_and_its_sibling_is_served() {
         .find_map(Result::err)
         .unwrap();
     assert_eq!((refusal.reason.as_str(), refusal.retry), ("Busy", true));
-    assert!(refusal.message.contains("this pod") && refusal.retry_after_milliseconds > 0 && open.len() >= 64);
+    assert!(
+        refusal.message.contains("this pod")
+            && refusal.retry_after_milliseconds > 0
+            && open.len() >= 64
+    );
     App::new(&rig.operator, &noisy.workload(), &noisy.paths).is_served();
     drop(open);
     noisy.is_served();
@@ -29,18 +33,32 @@ fn a_cluster_at_its_limit_is_told_to_wait_and_another_is_served() {
     let rig = Rig::new();
     let (noisy, other) = (rig.plain_app(), rig.new_cluster(&[]));
     succeeded(activate(&other, &rig.eu.introduce("other").unwrap()));
-    rig.eu.grant(&format!("other {} {}", noisy.workload(), noisy.paths)).unwrap();
-    rig.eu.shell.run("sed -i '1i cluster_max_streams = 2' port.toml").unwrap();
-    rig.port.signal(Signal::HUP).and(rig.port.wait_for_log("reloaded", 1)).unwrap();
+    rig.eu
+        .grant(&format!("other {} {}", noisy.workload(), noisy.paths))
+        .unwrap();
+    rig.eu
+        .shell
+        .run("sed -i '1i cluster_max_streams = 2' port.toml")
+        .unwrap();
+    rig.port
+        .signal(Signal::HUP)
+        .and(rig.port.wait_for_log("reloaded", 1))
+        .unwrap();
 
     let watchers = [(); 2].map(|()| noisy.with("ROTATION", "signal").script("exec cat"));
-    let refusal =
-        eventually("the limit", || Caller::new(&rig.operator, &noisy).fetch().err().ok_or(anyhow::anyhow!("served")))
-            .unwrap();
+    let refusal = eventually("the limit", || {
+        Caller::new(&rig.operator, &noisy)
+            .fetch()
+            .err()
+            .ok_or(anyhow::anyhow!("served"))
+    })
+    .unwrap();
     assert_has!(refusal.message, "prod is at its limit");
     assert!(refusal.retry && refusal.retry_after_milliseconds > 0);
     noisy.presenting(&other, &noisy.token).is_served();
-    watchers.into_iter().for_each(|running| _ = running.finish());
+    watchers
+        .into_iter()
+        .for_each(|running| _ = running.finish());
     noisy.is_served();
 }
 
@@ -48,12 +66,22 @@ fn a_cluster_at_its_limit_is_told_to_wait_and_another_is_served() {
 fn a_tenant_at_its_limit_is_told_to_wait_and_another_is_served() {
     let (rig, neighbour) = (Rig::new(), Rig::new());
     neighbour.eu.add_relay(&rig.relay).unwrap();
-    until("both relays", || neighbour.operator.wait_for("RelayConnected", "Connected").unwrap().contains(", "))
-        .unwrap();
+    until("both relays", || {
+        neighbour
+            .operator
+            .wait_for("RelayConnected", "Connected")
+            .unwrap()
+            .contains(", ")
+    })
+    .unwrap();
     neighbour.relay.daemon.stop().unwrap();
     let app = rig.plain_app();
     let limit = |line: &str| {
-        rig.relay.change_tenants(&format!("sed -i '{line}' tenants/{}.toml && {}", rig.tenant(), rig.eu.tenant_add))
+        rig.relay.change_tenants(&format!(
+            "sed -i '{line}' tenants/{}.toml && {}",
+            rig.tenant(),
+            rig.eu.tenant_add
+        ))
     };
     // The broker's control stream is the one.
     limit("1i max_streams = 1").unwrap();

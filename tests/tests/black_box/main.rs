@@ -1,7 +1,12 @@
 //! Black-box tests: the real programs, set up as a user would, against a real store and API server.
 //!
 //! They are one program so that they can share rigs. Run one with `scripts/test NAME`.
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::indexing_slicing
+)]
 
 #[macro_use]
 #[path = "../common/checks.rs"]

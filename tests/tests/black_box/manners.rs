@@ -15,14 +15,27 @@ fn completions_and_man_pages_know_the_commands() {
     let page = format!(
         "mkdir {pages} && cloudtaser-cli manual --man-pages {pages} && cat {pages}/cloudtaser-cli-target-why.1"
     );
-    assert_has!(shell.run(&page).unwrap(), ".TH cloudtaser-cli-target-why", "Example:", "context");
+    assert_has!(
+        shell.run(&page).unwrap(),
+        ".TH cloudtaser-cli-target-why",
+        "Example:",
+        "context"
+    );
 }
 
 #[test]
 fn a_dry_run_names_each_obstacle_and_is_in_colour_only_on_a_terminal() {
     let folder = tempfile::tempdir().unwrap();
-    let empty = Kubernetes::start_at(folder.path(), free_address(), "--endpoint-reconciler-type none").unwrap();
-    let (shell, line) = (empty.shell.with("TERM", "xterm"), "cloudtaser-cli target install --dry-run");
+    let empty = Kubernetes::start_at(
+        folder.path(),
+        free_address(),
+        "--endpoint-reconciler-type none",
+    )
+    .unwrap();
+    let (shell, line) = (
+        empty.shell.with("TERM", "xterm"),
+        "cloudtaser-cli target install --dry-run",
+    );
     let plain = shell.attempt(line, "").unwrap();
     assert_has!(plain.stderr, "nothing was installed: 2 checks failed");
     assert_has!(
@@ -36,8 +49,20 @@ fn a_dry_run_names_each_obstacle_and_is_in_colour_only_on_a_terminal() {
     assert_has!(on_terminal(&shell, line, &[]), "\u{1b}[31mFAIL");
     assert!(!on_terminal(&shell.with("NO_COLOR", "1"), line, &[]).contains('\u{1b}'));
 
-    let half = shell.attempt(&format!("{line} --secretstore-address https://bao.example.eu"), "").unwrap();
-    assert_has!(half.stderr, "nothing was installed", "also needs: operator.secretBackend=vault");
+    let half = shell
+        .attempt(
+            &format!("{line} --secretstore-address https://bao.example.eu"),
+            "",
+        )
+        .unwrap();
+    assert_has!(
+        half.stderr,
+        "nothing was installed",
+        "also needs: operator.secretBackend=vault"
+    );
     let without_helm = r#"cli=$(command -v cloudtaser-cli) && PATH=/nowhere "$cli" target install"#;
-    assert_has!(shell.attempt(without_helm, "").unwrap().stderr, "Install Helm");
+    assert_has!(
+        shell.attempt(without_helm, "").unwrap().stderr,
+        "Install Helm"
+    );
 }

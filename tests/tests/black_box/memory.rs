@@ -15,12 +15,20 @@ use crate::support::{contains, is_root, no_secret_pages, shared, unique, without
 pub fn mappings_with(pid: &str, text: &str) -> Vec<String> {
     let (memory, mut found) = (File::open(format!("/proc/{pid}/mem")).unwrap(), Vec::new());
     let mut holds = None;
-    for line in fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap().lines() {
-        let range = line.split(' ').next().and_then(|range| range.split_once('-'));
+    for line in fs::read_to_string(format!("/proc/{pid}/smaps"))
+        .unwrap()
+        .lines()
+    {
+        let range = line
+            .split(' ')
+            .next()
+            .and_then(|range| range.split_once('-'));
         if let Some((start, end)) = range {
-            let [start, end] = [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
+            let [start, end] =
+                [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
             let mut bytes = vec![0; (end - start) as usize];
-            holds = (memory.read_at(&mut bytes, start).is_ok() && contains(&bytes, text)).then_some(line);
+            holds = (memory.read_at(&mut bytes, start).is_ok() && contains(&bytes, text))
+                .then_some(line);
         } else if let (Some(heading), Some(flags)) = (holds, line.strip_prefix("VmFlags:")) {
             found.push(format!("{heading}{flags}"));
         }
@@ -36,19 +44,37 @@ fn no_value_stays_in_ordinary_memory_after_a_start_a_probe_or_a_rotation() {
     let rig = shared();
     // Of several sizes, since small and large blocks, and short and long records, take different ways.
     let fields = |value: &str| json!({ "PW": value, "LONG": value.repeat(5000), "file": value.repeat(100), "binary": BASE64.encode(value.as_bytes()) });
-    for (rotation, has_secret_pages) in [("none", true), ("restart", true), ("signal", true), ("restart", false)] {
+    for (rotation, has_secret_pages) in [
+        ("none", true),
+        ("restart", true),
+        ("signal", true),
+        ("restart", false),
+    ] {
         let (first, second) = (unique("first"), unique("second"));
-        let (app, _folder) = rig.app(fields(&first)).with_files(&["file", "binary:base64"]);
+        let (app, _folder) = rig
+            .app(fields(&first))
+            .with_files(&["file", "binary:base64"]);
         let app = declaring(&app, "READINESS", "echo $PW").with("ROTATION", rotation);
-        let outer = if has_secret_pages { Vec::new() } else { without(&no_secret_pages()) };
-        let mut running = app.script_under(&outer, "trap 'echo $$' HUP; echo $$; while :; do sleep 0.2; done");
+        let outer = if has_secret_pages {
+            Vec::new()
+        } else {
+            without(&no_secret_pages())
+        };
+        let mut running = app.script_under(
+            &outer,
+            "trap 'echo $$' HUP; echo $$; while :; do sleep 0.2; done",
+        );
         let (wrapper, child) = (running.0.id().to_string(), running.next_line());
-        assert!(!mappings_with(&child, &first).is_empty(), "the scan finds it where it is");
+        assert!(
+            !mappings_with(&child, &first).is_empty(),
+            "the scan finds it where it is"
+        );
         let is_clean = |value: &str| {
             let clean = eventually("the wrapper to have wiped it", || {
                 let mut found = mappings_with(&wrapper, value);
                 // Without secret pages, the one place is locked and left out of core dumps.
-                found.retain(|it| has_secret_pages || !(it.contains(" lo ") && it.contains(" dd ")));
+                found
+                    .retain(|it| has_secret_pages || !(it.contains(" lo ") && it.contains(" dd ")));
                 anyhow::ensure!(found.is_empty(), "{rotation}: {found:#?}");
                 Ok(())
             });
@@ -56,13 +82,20 @@ fn no_value_stays_in_ordinary_memory_after_a_start_a_probe_or_a_rotation() {
         };
         is_clean(&first);
         assert_eq!(mappings_with(&wrapper, &first).is_empty(), has_secret_pages);
-        assert_eq!(app.spawn(&["WRAPPER", "--declared", "READINESS"]).next_line(), first);
+        assert_eq!(
+            app.spawn(&["WRAPPER", "--declared", "READINESS"])
+                .next_line(),
+            first
+        );
         is_clean(&first);
         if rotation != "none" {
             rig.store.put(&app.paths, fields(&second)).unwrap();
             running.next_line();
             is_clean(&second);
-            until("the old value to be gone", || mappings_with(&wrapper, &first).is_empty()).unwrap();
+            until("the old value to be gone", || {
+                mappings_with(&wrapper, &first).is_empty()
+            })
+            .unwrap();
         }
         running.stop();
     }
@@ -71,12 +104,20 @@ fn no_value_stays_in_ordinary_memory_after_a_start_a_probe_or_a_rotation() {
 /// Linux 7.3 holds all of a user's processes together to the limit.
 #[test]
 fn a_start_does_without_secret_pages_that_other_processes_have_used_up() {
-    let mut holder =
-        shared().app(json!({ "PW": "x".repeat(100_000) })).with("ROTATION", "restart").script("echo; exec cat");
+    let mut holder = shared()
+        .app(json!({ "PW": "x".repeat(100_000) }))
+        .with("ROTATION", "restart")
+        .script("echo; exec cat");
     holder.next_line();
     let (app, _library) = preloading(&shared().plain_app());
-    let mut running = app.script_under(&["prlimit".into(), "--memlock=65536".into()], "echo $PW; exec cat");
+    let mut running = app.script_under(
+        &["prlimit".into(), "--memlock=65536".into()],
+        "echo $PW; exec cat",
+    );
     assert_eq!(running.next_line(), "plain");
     assert_has!(running.logs(" mlock:"), "OK");
-    assert_eq!((running.finish().status, holder.finish().status), (Some(0), Some(0)));
+    assert_eq!(
+        (running.finish().status, holder.finish().status),
+        (Some(0), Some(0))
+    );
 }

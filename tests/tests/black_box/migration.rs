@@ -21,7 +21,12 @@ fn planned(value: &str, options: &str) -> Shop {
         json!({ "env": [by_key("PW", "db", "PW")] }),
         json!({ "serviceAccountName": "web" }),
     );
-    shop.shell.run(&format!("cloudtaser-cli target discover -n {} {options}", shop.namespace)).unwrap();
+    shop.shell
+        .run(&format!(
+            "cloudtaser-cli target discover -n {} {options}",
+            shop.namespace
+        ))
+        .unwrap();
     shop
 }
 
@@ -30,8 +35,14 @@ fn each_step_is_checked_and_can_be_repeated_and_no_value_touches_a_disk() {
     let canary = format!("{}\n", unique("canary"));
     let Shop { namespace, shell } = planned(&canary, "");
     let path = format!("secret/data/{namespace}/db");
-    assert_has!(error_of(&shell, "cloudtaser-cli target discover"), "exists. Pass --force");
-    assert_has!(error_of(&shell, "cloudtaser-cli source verify-plan"), "Pass --cluster");
+    assert_has!(
+        error_of(&shell, "cloudtaser-cli target discover"),
+        "exists. Pass --force"
+    );
+    assert_has!(
+        error_of(&shell, "cloudtaser-cli source verify-plan"),
+        "Pass --cluster"
+    );
     let before = shell.attempt(VERIFY, "").unwrap();
     assert_eq!(before.status, Some(1));
     assert_has!(
@@ -40,21 +51,41 @@ fn each_step_is_checked_and_can_be_repeated_and_no_value_touches_a_disk() {
         format!("FAIL  {namespace}/web: has no grant for {path}")
     );
 
-    assert_has!(error_of(&shell, "cloudtaser-cli target export-secrets > values"), "only into a pipe");
-    assert_has!(error_of(&shell, &COPY.replace('|', "| head -c 60 |")), "no whole export");
-    assert_has!(error_of(&shell.without("BAO_TOKEN"), COPY), "no token for the store");
+    assert_has!(
+        error_of(&shell, "cloudtaser-cli target export-secrets > values"),
+        "only into a pipe"
+    );
+    assert_has!(
+        error_of(&shell, &COPY.replace('|', "| head -c 60 |")),
+        "no whole export"
+    );
+    assert_has!(
+        error_of(&shell.without("BAO_TOKEN"), COPY),
+        "no token for the store"
+    );
     for expected in ["written from", "already has"] {
         assert_has!(shell.run(COPY).unwrap(), expected);
-        shell.run(printed_command(&before.stdout, "cloudtaser-cli source apply-plan").unwrap()).unwrap();
+        shell
+            .run(printed_command(&before.stdout, "cloudtaser-cli source apply-plan").unwrap())
+            .unwrap();
     }
-    assert_eq!(json_of(shell.attempt(&format!("{VERIFY} --json"), "").unwrap())["ok"], true);
-    assert_eq!(App::new(&shared().operator, &format!("{namespace}/web"), &path).environment()["PW"], canary);
+    assert_eq!(
+        json_of(shell.attempt(&format!("{VERIFY} --json"), "").unwrap())["ok"],
+        true
+    );
+    assert_eq!(
+        App::new(&shared().operator, &format!("{namespace}/web"), &path).environment()["PW"],
+        canary
+    );
     assert_eq!(files_with(&shell.folder, canary.trim()), [""; 0]);
 
     shared().store.put(&path, json!({ "PW": "newer" })).unwrap();
     assert_has!(shell.attempt(COPY, "").unwrap().stdout, "is left alone");
     assert_has!(shell.attempt(VERIFY, "").unwrap().stdout, "lacks EMPTY");
-    assert_eq!(shared().store.admin("GET", &path, "").unwrap()["data"]["metadata"]["version"], 2);
+    assert_eq!(
+        shared().store.admin("GET", &path, "").unwrap()["data"]["metadata"]["version"],
+        2
+    );
 }
 
 #[test]
@@ -67,23 +98,54 @@ fn a_plan_is_read_as_people_save_and_edit_it() {
         ("name = \"db\"", "name = \"other\"", "which is not listed"),
         ("service_account", "account", "unknown field `account`"),
         ("version = 1", "version = 2", "Upgrade it"),
-        ("kv/moved", "secret/moved", "where the path is secret/data/moved"),
+        (
+            "kv/moved",
+            "secret/moved",
+            "where the path is secret/data/moved",
+        ),
     ] {
         fs::write(&file, plan.replace(from, to)).unwrap();
-        assert_has!(error_of(&shell, "cloudtaser-cli source apply-plan --cluster prod"), cause);
+        assert_has!(
+            error_of(&shell, "cloudtaser-cli source apply-plan --cluster prod"),
+            cause
+        );
     }
-    for (key, cause) in [("cluster_uid", "was made for another cluster"), ("revision", "has changed since")] {
-        fs::write(&file, plan.replace(&format!("{key} = \""), &format!("{key} = \"other"))).unwrap();
+    for (key, cause) in [
+        ("cluster_uid", "was made for another cluster"),
+        ("revision", "has changed since"),
+    ] {
+        fs::write(
+            &file,
+            plan.replace(&format!("{key} = \""), &format!("{key} = \"other")),
+        )
+        .unwrap();
         assert_has!(error_of(&shell, COPY), cause);
     }
-    fs::write(&file, format!("\u{feff}{}", plan.replace("/db", "/edited").replace('\n', " \r\n"))).unwrap();
+    fs::write(
+        &file,
+        format!(
+            "\u{feff}{}",
+            plan.replace("/db", "/edited").replace('\n', " \r\n")
+        ),
+    )
+    .unwrap();
     shell.run(COPY).unwrap();
     assert_eq!(
-        shared().store.admin("GET", &format!("kv/moved/{namespace}/edited"), "").unwrap()["data"]["PW"],
+        shared()
+            .store
+            .admin("GET", &format!("kv/moved/{namespace}/edited"), "")
+            .unwrap()["data"]["PW"],
         "plain"
     );
 
     let golden = concat!(env!("CARGO_MANIFEST_DIR"), "/golden/1/plan.toml");
-    let grants = shell.run(&format!("cloudtaser-cli source apply-plan --dry-run '{golden}'")).unwrap();
-    assert_eq!(grants, "shop/web would get kv/mail, secret/data/prod/shop/db\n");
+    let grants = shell
+        .run(&format!(
+            "cloudtaser-cli source apply-plan --dry-run '{golden}'"
+        ))
+        .unwrap();
+    assert_eq!(
+        grants,
+        "shop/web would get kv/mail, secret/data/prod/shop/db\n"
+    );
 }

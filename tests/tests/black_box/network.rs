@@ -27,7 +27,10 @@ fn behind_a_wire() -> (Rig, Wire, App) {
 fn both_sides_name(rig: &Rig, carrier: &str) {
     rig.port_shows(&format!("connected by {carrier}"));
     let conditions = || rig.operator.link().unwrap()["status"]["conditions"].to_string();
-    until("the cluster to name it", || conditions().contains(&format!(" by {carrier}."))).unwrap();
+    until("the cluster to name it", || {
+        conditions().contains(&format!(" by {carrier}."))
+    })
+    .unwrap();
 }
 
 #[test]
@@ -39,11 +42,17 @@ fn without_udp_the_links_take_tcp_and_then_go_back() {
     both_sides_name(&rig, "tcp");
     app.is_served();
     rig.port_shows("1/1 relays, by tcp");
-    shown_by(&rig.relay.shell, "cloudtaser-relay status", "127.0.0.1 by tcp");
+    shown_by(
+        &rig.relay.shell,
+        "cloudtaser-relay status",
+        "127.0.0.1 by tcp",
+    );
 
     // The end of a TCP connection is the end of its link, with no wait for silence.
     rig.relay.daemon.restart().unwrap();
-    rig.port.wait_for_log("its TCP connection ended", 1).unwrap();
+    rig.port
+        .wait_for_log("its TCP connection ended", 1)
+        .unwrap();
     app.is_served();
 
     wire.state().blocks_udp = false;
@@ -89,7 +98,14 @@ fn a_small_mtu_loss_and_a_nat_that_forgets_do_not_break_a_link() {
 fn ipv6_works_with_both_carriers() {
     let rig = Rig::new();
     let address = TcpListener::bind("[::1]:0").unwrap().local_addr().unwrap();
-    let _second = rig.relay.shell.daemon_line("second", &format!("cloudtaser-relay run --listen {address}")).unwrap();
+    let _second = rig
+        .relay
+        .shell
+        .daemon_line(
+            "second",
+            &format!("cloudtaser-relay run --listen {address}"),
+        )
+        .unwrap();
     rig.reach_relay_at(address);
     rig.relay.daemon.kill();
     rig.plain_app().is_served();
@@ -98,15 +114,21 @@ fn ipv6_works_with_both_carriers() {
     // Nothing listens for UDP at this address.
     let front = TcpListener::bind("[::1]:0").unwrap();
     let (key, tenant) = (rig.relay_key().public(), rig.tenant());
-    let add =
-        format!("cloudtaser-cli source relay add '{}' --key {key} --tenant {tenant}", front.local_addr().unwrap());
+    let add = format!(
+        "cloudtaser-cli source relay add '{}' --key {key} --tenant {tenant}",
+        front.local_addr().unwrap()
+    );
     thread::spawn(move || {
         front
             .incoming()
             .flatten()
             .for_each(|near| _ = TcpStream::connect(address).map(|far| splice(near, far, || false)))
     });
-    assert_eq!(rig.eu.shell.attempt(&add, "").unwrap().stderr, "", "the command reached the relay");
+    assert_eq!(
+        rig.eu.shell.attempt(&add, "").unwrap().stderr,
+        "",
+        "the command reached the relay"
+    );
 }
 
 /// A CONNECT proxy that wants `user` and `pass:word`, and leads from `asked` to `reached`. It counts its callers.
@@ -116,15 +138,26 @@ fn proxy(asked: SocketAddr, reached: SocketAddr) -> (SocketAddr, Arc<AtomicUsize
     thread::spawn(move || {
         for mut near in listener.incoming().flatten() {
             count.fetch_add(1, Ordering::SeqCst);
-            let head =
-                Vec::from_iter(BufReader::new(&near).lines().map_while(Result::ok).take_while(|it| !it.is_empty()));
+            let head = Vec::from_iter(
+                BufReader::new(&near)
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|it| !it.is_empty()),
+            );
             let is_allowed = head.contains(&format!("CONNECT {asked} HTTP/1.1"))
                 && head.contains(&format!(
                     "Proxy-Authorization: Basic {}",
                     data_encoding::BASE64.encode(b"user:pass:word")
                 ));
-            _ = write!(near, "HTTP/1.1 {}\r\n\r\n", if is_allowed { "200 OK" } else { "407 Who" });
-            _ = TcpStream::connect(reached).ok().filter(|_| is_allowed).map(|far| splice(near, far, || false));
+            _ = write!(
+                near,
+                "HTTP/1.1 {}\r\n\r\n",
+                if is_allowed { "200 OK" } else { "407 Who" }
+            );
+            _ = TcpStream::connect(reached)
+                .ok()
+                .filter(|_| is_allowed)
+                .map(|far| splice(near, far, || false));
         }
     });
     (address, callers)
@@ -136,7 +169,10 @@ fn where_only_a_proxy_is_open_the_links_go_through_it() {
     rig.reach_relay_at(wire.address);
     (wire.state().blocks_udp, wire.state().blocks_tcp) = (true, true);
     let (address, callers) = proxy(wire.address, rig.relay.address);
-    let (url, wrong) = (|password: &str| format!("http://user:{password}@{address}"), unique("wrong"));
+    let (url, wrong) = (
+        |password: &str| format!("http://user:{password}@{address}"),
+        unique("wrong"),
+    );
     rig.port.kill();
     rig.operator.daemon.kill();
     let start_port = |proxy: String, except: String| {
@@ -148,7 +184,10 @@ fn where_only_a_proxy_is_open_the_links_go_through_it() {
             .unwrap()
     };
 
-    let exempt = start_port(url("pass%3Aword"), format!("example.eu, {}/32", wire.address.ip()));
+    let exempt = start_port(
+        url("pass%3Aword"),
+        format!("example.eu, {}/32", wire.address.ip()),
+    );
     rig.port_shows("on UDP it does not answer, and on TCP it does not answer");
     assert_eq!(callers.load(Ordering::SeqCst), 0);
     drop(exempt);
@@ -164,7 +203,10 @@ fn where_only_a_proxy_is_open_the_links_go_through_it() {
         .shell
         .with("HTTPS_PROXY", url("pass%3Aword"))
         .with("NO_PROXY", kubernetes().address.ip().to_string());
-    let _operator = rig.operator.replica(&behind_it, rig.operator.broker).unwrap();
+    let _operator = rig
+        .operator
+        .replica(&behind_it, rig.operator.broker)
+        .unwrap();
     both_sides_name(&rig, "proxy");
     app.is_served();
 }
@@ -179,9 +221,16 @@ fn two_copies_with_one_key_are_both_told_and_do_not_take_turns() {
     let newer = copy.daemon_line("port", "cloudtaser-port run").unwrap();
     rig.port_shows("Give each Port a key of its own. This one stands by");
     // The older one has tried again, and the newer one has kept its link.
-    shown_by(&copy, "cloudtaser-cli source status", "another process has this Port's key");
+    shown_by(
+        &copy,
+        "cloudtaser-cli source status",
+        "another process has this Port's key",
+    );
     app.is_served();
-    assert_eq!([&rig.port, &newer].map(|port| port.log().matches("connected to the relay").count()), [1, 1]);
+    assert_eq!(
+        [&rig.port, &newer].map(|port| port.log().matches("connected to the relay").count()),
+        [1, 1]
+    );
 
     newer.stop().unwrap();
     rig.port.wait_for_log("connected to the relay", 2).unwrap();

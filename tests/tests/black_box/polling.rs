@@ -12,7 +12,9 @@ use crate::support::fake_store::FakeStore;
 
 fn rig_behind_a_front() -> (Rig, FakeStore) {
     let mut front = None;
-    let rig = Rig::with_store(Storage::Memory, |store| vec![("BAO_ADDR", front.insert(FakeStore::start(store)).url())]);
+    let rig = Rig::with_store(Storage::Memory, |store| {
+        vec![("BAO_ADDR", front.insert(FakeStore::start(store)).url())]
+    });
     (rig.polling_each_second(), front.unwrap())
 }
 
@@ -25,11 +27,23 @@ fn wait_for_polls(front: &FakeStore, path: &str, polls: usize) {
 fn two_hundred_pods_that_watch_one_path_cost_as_many_polls_as_one_pod() {
     let (rig, front) = rig_behind_a_front();
     let (lone, popular) = (rig.plain_app().with("ROTATION", "restart"), rig.plain_app());
-    let workloads = [popular.workload(), format!("{}/other", popular.pod.namespace)];
-    rig.eu.grant(&format!("prod {} {}", workloads[1], popular.paths)).unwrap();
-    let crowd = workloads.iter().cycle().take(200).map(|workload| App::new(&rig.operator, workload, &popular.paths));
-    let mut crowd = Vec::from_iter(crowd.map(|app| app.with("ROTATION", "restart").script(ANNOUNCE)));
-    crowd.iter_mut().for_each(|running| assert_eq!(running.next_line(), "started plain"));
+    let workloads = [
+        popular.workload(),
+        format!("{}/other", popular.pod.namespace),
+    ];
+    rig.eu
+        .grant(&format!("prod {} {}", workloads[1], popular.paths))
+        .unwrap();
+    let crowd = workloads
+        .iter()
+        .cycle()
+        .take(200)
+        .map(|workload| App::new(&rig.operator, workload, &popular.paths));
+    let mut crowd =
+        Vec::from_iter(crowd.map(|app| app.with("ROTATION", "restart").script(ANNOUNCE)));
+    crowd
+        .iter_mut()
+        .for_each(|running| assert_eq!(running.next_line(), "started plain"));
 
     // The lone pod's polls are the clock.
     let clock = lone.script(ANNOUNCE);
@@ -42,25 +56,39 @@ fn two_hundred_pods_that_watch_one_path_cost_as_many_polls_as_one_pod() {
     let before = count();
     wait_for_polls(&front, &lone.paths, 5);
     let after = count();
-    assert!((after.1 - before.1).abs_diff(after.0 - before.0) <= 2 && after.2 == before.2, "{before:?} {after:?}");
+    assert!(
+        (after.1 - before.1).abs_diff(after.0 - before.0) <= 2 && after.2 == before.2,
+        "{before:?} {after:?}"
+    );
 
     // They were all watching.
-    rig.store.put(&popular.paths, json!({ "PW": "two" })).unwrap();
-    crowd.iter_mut().for_each(|running| assert_eq!(running.next_line(), "started two"));
-    crowd.into_iter().chain([clock]).for_each(|running| _ = running.stop());
+    rig.store
+        .put(&popular.paths, json!({ "PW": "two" }))
+        .unwrap();
+    crowd
+        .iter_mut()
+        .for_each(|running| assert_eq!(running.next_line(), "started two"));
+    crowd
+        .into_iter()
+        .chain([clock])
+        .for_each(|running| _ = running.stop());
 }
 
 #[test]
 fn a_stale_read_a_recreated_key_quick_writes_and_restarts_cause_no_flapping() {
     let (rig, front) = rig_behind_a_front();
     let app = rig.app(json!({ "PW": "first" }));
-    let (path, write) = (&app.paths, |value: &str| rig.store.put(&app.paths, json!({ "PW": value })).unwrap());
+    let (path, write) = (&app.paths, |value: &str| {
+        rig.store.put(&app.paths, json!({ "PW": value })).unwrap()
+    });
     let mut running = app.with("ROTATION", "restart").script(ANNOUNCE);
     assert_eq!(running.next_line(), "started first");
     let stale = rig.store.admin("GET", path, "").unwrap().to_string();
 
     // The new key has version 1, as the old one had.
-    rig.store.admin("DELETE", &path.replace("/data/", "/metadata/"), "").unwrap();
+    rig.store
+        .admin("DELETE", &path.replace("/data/", "/metadata/"), "")
+        .unwrap();
     write("recreated");
     assert_eq!(running.next_line(), "started recreated");
 
@@ -74,7 +102,10 @@ fn a_stale_read_a_recreated_key_quick_writes_and_restarts_cause_no_flapping() {
     assert_eq!(running.next_line(), "started write-10");
 
     // A change that nobody was there to see.
-    for (daemon, value) in [(&rig.port, "without-port"), (&rig.operator.daemon, "without-broker")] {
+    for (daemon, value) in [
+        (&rig.port, "without-port"),
+        (&rig.operator.daemon, "without-broker"),
+    ] {
         daemon.kill();
         write(value);
         daemon.restart().unwrap();

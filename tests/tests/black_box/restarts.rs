@@ -49,7 +49,12 @@ fn a_stopped_port_is_named_until_the_deadline_passes() {
     rig.operator.wait_for("Ready", "PortUnreachable").unwrap();
     let ran = app.with("START_DEADLINE", "5s").start().finish();
     assert_eq!((ran.status, ran.stdout.as_str()), (Some(125), ""));
-    assert_has!(ran.stderr, "gave up after 5s: ", "Port", "\n  On the EU host, check that the Port runs");
+    assert_has!(
+        ran.stderr,
+        "gave up after 5s: ",
+        "Port",
+        "\n  On the EU host, check that the Port runs"
+    );
 }
 
 #[test]

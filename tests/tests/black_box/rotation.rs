@@ -22,16 +22,30 @@ fn the_app_is_restarted_for_a_field_that_it_uses_and_for_no_other() {
     let rig = shared();
     let versioned = rig.plain_app();
     let unversioned = format!("kv/{}", versioned.pod.namespace);
-    rig.eu.grant(&format!("prod {} {unversioned}", versioned.workload())).unwrap();
+    rig.eu
+        .grant(&format!("prod {} {unversioned}", versioned.workload()))
+        .unwrap();
     for path in [&versioned.paths, &unversioned] {
         let app = App::new(&rig.operator, &versioned.workload(), path).with("ENV_MAP", "PW=PW");
-        rig.store.put(path, json!({ "PW": "one", "other": "a" })).unwrap();
+        rig.store
+            .put(path, json!({ "PW": "one", "other": "a" }))
+            .unwrap();
         let mut running = started(&app, "one");
-        rig.store.put(path, json!({ "PW": "one", "other": "b" })).unwrap();
-        until("the wrapper to look", || rig.records(&app, "rotation").len() == 1).unwrap();
-        rig.store.put(path, json!({ "PW": "two", "other": "b" })).unwrap();
+        rig.store
+            .put(path, json!({ "PW": "one", "other": "b" }))
+            .unwrap();
+        until("the wrapper to look", || {
+            rig.records(&app, "rotation").len() == 1
+        })
+        .unwrap();
+        rig.store
+            .put(path, json!({ "PW": "two", "other": "b" }))
+            .unwrap();
         assert_eq!(running.next_line(), "started two");
-        assert_eq!(app.event("there are new values for PW, so the app is restarted"), "SecretsRotated");
+        assert_eq!(
+            app.event("there are new values for PW, so the app is restarted"),
+            "SecretsRotated"
+        );
         assert_eq!(running.stop().status, Some(143));
     }
 }
@@ -45,7 +59,10 @@ fn a_secret_that_is_deleted_or_cannot_be_used_leaves_the_app_alone() {
     };
     let cases = [
         (Value::Null, "is deleted"),
-        (json!({ "renamed": "x" }), "the field \"PW\", for PW, is not in"),
+        (
+            json!({ "renamed": "x" }),
+            "the field \"PW\", for PW, is not in",
+        ),
         (json!({ "PW": "a\0b" }), "contains a NUL byte"),
     ];
     let all = cases.map(|(fields, cause)| {
@@ -57,7 +74,9 @@ fn a_secret_that_is_deleted_or_cannot_be_used_leaves_the_app_alone() {
     for (app, mut running, cause) in all {
         assert_has!(running.logs("the app keeps its values"), cause);
         assert_eq!(app.event("the app keeps its values"), "SecretsNotRotated");
-        rig.store.put(&app.paths, json!({ "PW": "mended" })).unwrap();
+        rig.store
+            .put(&app.paths, json!({ "PW": "mended" }))
+            .unwrap();
         assert_eq!(running.next_line(), "started mended");
         running.stop();
     }
@@ -69,18 +88,32 @@ fn a_watcher_that_loses_its_right_keeps_its_values_while_another_goes_on() {
     let (loser, keeper) = {
         let app = rig.plain_app();
         let other = format!("{}/other", app.pod.namespace);
-        rig.eu.grant(&format!("prod {other} {}", app.paths)).unwrap();
+        rig.eu
+            .grant(&format!("prod {other} {}", app.paths))
+            .unwrap();
         (App::new(&rig.operator, &other, &app.paths), app)
     };
     let (mut losing, mut keeping) = (started(&loser, "plain"), started(&keeper, "plain"));
-    rig.eu.admin.run(&format!("cloudtaser-cli source grants remove prod {}", loser.workload())).unwrap();
+    rig.eu
+        .admin
+        .run(&format!(
+            "cloudtaser-cli source grants remove prod {}",
+            loser.workload()
+        ))
+        .unwrap();
     assert_eq!(loser.event("has no grant"), "SecretsNotRotated");
-    rig.store.put(&keeper.paths, json!({ "PW": "two" })).unwrap();
+    rig.store
+        .put(&keeper.paths, json!({ "PW": "two" }))
+        .unwrap();
     assert_eq!(keeping.next_line(), "started two");
-    rig.store.put(&keeper.paths, json!({ "PW": "three" })).unwrap();
+    rig.store
+        .put(&keeper.paths, json!({ "PW": "three" }))
+        .unwrap();
     assert_eq!(keeping.next_line(), "started three");
 
-    rig.eu.grant(&format!("prod {} {}", loser.workload(), loser.paths)).unwrap();
+    rig.eu
+        .grant(&format!("prod {} {}", loser.workload(), loser.paths))
+        .unwrap();
     assert_eq!(losing.next_line(), "started three");
     _ = (losing.stop(), keeping.stop());
 }
@@ -88,15 +121,28 @@ fn a_watcher_that_loses_its_right_keeps_its_values_while_another_goes_on() {
 #[test]
 fn an_app_that_ignores_term_is_killed_after_the_grace_period_with_its_children() {
     let (rig, app) = (shared(), shared().plain_app());
-    let pod =
-        crate::support::kubernetes().pod_with(&app.workload(), json!({ "terminationGracePeriodSeconds": 1 })).unwrap();
+    let pod = crate::support::kubernetes()
+        .pod_with(
+            &app.workload(),
+            json!({ "terminationGracePeriodSeconds": 1 }),
+        )
+        .unwrap();
     let app = App::of_pod(&rig.operator, pod, &app.paths).with("ROTATION", "restart");
     let mut running = app.script("trap '' TERM; sleep inf & echo $PW $!; wait");
-    let child = format!("/proc/{}", running.next_line().strip_prefix("plain ").unwrap());
+    let child = format!(
+        "/proc/{}",
+        running.next_line().strip_prefix("plain ").unwrap()
+    );
     rig.store.put(&app.paths, json!({ "PW": "two" })).unwrap();
     let second = running.prints("two ");
     until("the first child to end", || !fs::exists(&child).unwrap()).unwrap();
-    rig.eu.shell.run(&format!("kill -KILL {}", second.strip_prefix("two ").unwrap())).unwrap();
+    rig.eu
+        .shell
+        .run(&format!(
+            "kill -KILL {}",
+            second.strip_prefix("two ").unwrap()
+        ))
+        .unwrap();
     assert_eq!(running.finish().status, Some(0));
 }
 
@@ -104,10 +150,13 @@ fn an_app_that_ignores_term_is_killed_after_the_grace_period_with_its_children()
 fn an_app_that_is_stopping_is_not_started_again_unless_it_stays() {
     let (rig, app) = (shared(), shared().plain_app());
     let [mut stopping, mut staying] = [3600, 1].map(|grace| {
-        let pod =
-            crate::support::kubernetes().pod_with(&app.workload(), json!({ "terminationGracePeriodSeconds": grace }));
+        let pod = crate::support::kubernetes().pod_with(
+            &app.workload(),
+            json!({ "terminationGracePeriodSeconds": grace }),
+        );
         let app = App::of_pod(&rig.operator, pod.unwrap(), &app.paths).with("ROTATION", "restart");
-        let mut running = app.script("trap 'echo told; trap - TERM' TERM; echo started $PW; read line; read line");
+        let mut running = app
+            .script("trap 'echo told; trap - TERM' TERM; echo started $PW; read line; read line");
         running.prints("started");
         running.signal(rustix::process::Signal::TERM);
         running.prints("told");
@@ -116,7 +165,10 @@ fn an_app_that_is_stopping_is_not_started_again_unless_it_stays() {
     rig.store.put(&app.paths, json!({ "PW": "two" })).unwrap();
     stopping.logs("there are new values");
     assert_eq!(staying.next_line(), "started two");
-    assert_eq!([stopping.finish().stdout, staying.finish().stdout], ["", ""]);
+    assert_eq!(
+        [stopping.finish().stdout, staying.finish().stdout],
+        ["", ""]
+    );
 }
 
 #[test]
@@ -127,7 +179,13 @@ fn with_nothing_to_watch_or_renew_the_wrapper_holds_no_connection() {
     // Nobody else can look at a wrapper.
     if crate::support::is_root() {
         assert_eq!(run(&app.with("ROTATION", "none"), sockets), "0\n");
-        assert_has!(run(&app.with("ROTATION", "signal"), &format!("until {sockets}; do sleep 0.05; done")), "1\n");
+        assert_has!(
+            run(
+                &app.with("ROTATION", "signal"),
+                &format!("until {sockets}; do sleep 0.05; done")
+            ),
+            "1\n"
+        );
     }
 }
 
@@ -139,5 +197,10 @@ fn in_exec_mode_the_app_takes_the_wrappers_place() {
         let own = format!("{} plain\n", running.0.id());
         assert_eq!(running.finish().stdout == own, is_same);
     }
-    assert_has!(app.with("EXEC_MODE", "true").with("ROTATION", "signal").refused(), "no wrapper stays");
+    assert_has!(
+        app.with("EXEC_MODE", "true")
+            .with("ROTATION", "signal")
+            .refused(),
+        "no wrapper stays"
+    );
 }

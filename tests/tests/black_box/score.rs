@@ -5,7 +5,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use cloudtaser_rig::eventually;
-use libc::{O_NONBLOCK, PR_SET_DUMPABLE, PROT_NONE, SYS_madvise, SYS_mlock, SYS_mprotect, SYS_prctl};
+use libc::{
+    O_NONBLOCK, PR_SET_DUMPABLE, PROT_NONE, SYS_madvise, SYS_mlock, SYS_mprotect, SYS_prctl,
+};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::json;
 
@@ -19,11 +21,27 @@ fn score(app: &App, outer: &[String]) -> BTreeMap<String, String> {
     let mut running = app.script_under(outer, "exec cat");
     let total = running.logs("Protection score: ");
     let lines = (0..17).map(|_| running.logs("]   "));
-    let findings =
-        lines.map(|line| line.split_once("]   ").unwrap().1.split_once(": ").map(|(a, b)| (a.into(), b.into())));
+    let findings = lines.map(|line| {
+        line.split_once("]   ")
+            .unwrap()
+            .1
+            .split_once(": ")
+            .map(|(a, b)| (a.into(), b.into()))
+    });
     let findings: BTreeMap<String, String> = findings.map(Option::unwrap).collect();
-    let points = findings.values().filter_map(|it| it.strip_prefix("OK (+")?.trim_end_matches(')').parse::<u32>().ok());
-    assert_eq!(total, format!("[cloudtaser-wrapper] Protection score: {}/175", points.sum::<u32>()));
+    let points = findings.values().filter_map(|it| {
+        it.strip_prefix("OK (+")?
+            .trim_end_matches(')')
+            .parse::<u32>()
+            .ok()
+    });
+    assert_eq!(
+        total,
+        format!(
+            "[cloudtaser-wrapper] Protection score: {}/175",
+            points.sum::<u32>()
+        )
+    );
     assert_eq!(running.finish().status, Some(0));
     findings
 }
@@ -33,26 +51,65 @@ fn each_check_passes_with_its_protection_and_fails_without_it() {
     let value = unique("value");
     let (app, _library) = preloading(&shared().app(json!({ "PW": value })));
     let whole = score(&app, &[]);
-    let with = |start: &str| Vec::from_iter(whole.iter().filter(|it| it.1.starts_with(start)).map(|it| it.0.as_str()));
-    let of_the_agent = ["ebpf_agent_connected", "ebpf_enforce_mode", "ebpf_kprobes", "ebpf_lsm_enforce"];
+    let with = |start: &str| {
+        Vec::from_iter(
+            whole
+                .iter()
+                .filter(|it| it.1.starts_with(start))
+                .map(|it| it.0.as_str()),
+        )
+    };
+    let of_the_agent = [
+        "ebpf_agent_connected",
+        "ebpf_enforce_mode",
+        "ebpf_kprobes",
+        "ebpf_lsm_enforce",
+    ];
     let of_the_machine = |name: &&str| ["confidential_vm", "cpu_mitigations"].contains(name);
-    let lacking =
-        Vec::from_iter([with("MISSING ("), with("FAIL (")].concat().into_iter().filter(|it| !of_the_machine(it)));
+    let lacking = Vec::from_iter(
+        [with("MISSING ("), with("FAIL (")]
+            .concat()
+            .into_iter()
+            .filter(|it| !of_the_machine(it)),
+    );
     assert_eq!(lacking, of_the_agent, "{whole:#?}");
 
     let fails = |app: &App, outer: &[String], expected: &[&str]| {
         let findings = score(app, outer);
-        let changed = Vec::from_iter(findings.iter().filter(|(name, finding)| whole[*name] != **finding));
+        let changed = Vec::from_iter(
+            findings
+                .iter()
+                .filter(|(name, finding)| whole[*name] != **finding),
+        );
         assert!(changed.iter().map(|it| it.0).eq(expected), "{changed:#?}");
-        assert!(changed.iter().all(|it| it.1.starts_with("FAIL (")), "{changed:#?}");
+        assert!(
+            changed.iter().all(|it| it.1.starts_with("FAIL (")),
+            "{changed:#?}"
+        );
     };
     let old_kernel = no_secret_pages();
     fails(&app, &without(&old_kernel), &["memfd_secret"]);
     // These seem to succeed, so only a look at the result can tell.
-    fails(&app, &without(&format!("{old_kernel} {SYS_mlock}=0")), &["memfd_secret", "mlock", "token_protected"]);
-    fails(&app, &without(&format!("{old_kernel} {SYS_madvise}=0")), &["core_dump_exclusion", "memfd_secret"]);
-    fails(&app, &without(&format!("{SYS_mprotect}=0,2={PROT_NONE}")), &["guard_pages"]);
-    fails(&app, &without(&format!("{SYS_prctl}=0,0={PR_SET_DUMPABLE}")), &["dumpable_disabled"]);
+    fails(
+        &app,
+        &without(&format!("{old_kernel} {SYS_mlock}=0")),
+        &["memfd_secret", "mlock", "token_protected"],
+    );
+    fails(
+        &app,
+        &without(&format!("{old_kernel} {SYS_madvise}=0")),
+        &["core_dump_exclusion", "memfd_secret"],
+    );
+    fails(
+        &app,
+        &without(&format!("{SYS_mprotect}=0,2={PROT_NONE}")),
+        &["guard_pages"],
+    );
+    fails(
+        &app,
+        &without(&format!("{SYS_prctl}=0,0={PR_SET_DUMPABLE}")),
+        &["dumpable_disabled"],
+    );
 
     let mut careless = app.clone();
     careless.settings.push(("COPY".into(), value));
@@ -71,20 +128,52 @@ fn a_write_beside_the_secrets_fails_the_canarys_check() {
     let (value, folder) = (unique("value"), tempfile::tempdir().unwrap());
     // The wrapper reads this file just before it looks at the canary, and waits there until the pipe is closed.
     let pipe = folder.path().join("cpuinfo");
-    let mount = format!(r#"mount --bind {} /proc/cpuinfo && exec "$0" "$@""#, pipe.display());
+    let mount = format!(
+        r#"mount --bind {} /proc/cpuinfo && exec "$0" "$@""#,
+        pipe.display()
+    );
     mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
-    let outer =
-        [["unshare", "--mount", "sh", "-c", &mount].map(String::from).into(), without(&no_secret_pages())].concat();
-    let mut running = shared().app(json!({ "PW": value })).script_under(&outer, "exec cat");
-    let open = || File::options().write(true).custom_flags(O_NONBLOCK).open(&pipe);
-    let (held, wrapper) = (eventually("the wrapper to read it", || Ok(open()?)).unwrap(), running.0.id());
+    let outer = [
+        ["unshare", "--mount", "sh", "-c", &mount]
+            .map(String::from)
+            .into(),
+        without(&no_secret_pages()),
+    ]
+    .concat();
+    let mut running = shared()
+        .app(json!({ "PW": value }))
+        .script_under(&outer, "exec cat");
+    let open = || {
+        File::options()
+            .write(true)
+            .custom_flags(O_NONBLOCK)
+            .open(&pipe)
+    };
+    let (held, wrapper) = (
+        eventually("the wrapper to read it", || Ok(open()?)).unwrap(),
+        running.0.id(),
+    );
 
-    let memory = File::options().write(true).open(format!("/proc/{wrapper}/mem")).unwrap();
-    for pages in mappings_with(&wrapper.to_string(), &value).iter().filter(|it| it.contains(" lo ")) {
-        memory.write_all_at(&[0; 8], u64::from_str_radix(pages.split('-').next().unwrap(), 16).unwrap()).unwrap();
+    let memory = File::options()
+        .write(true)
+        .open(format!("/proc/{wrapper}/mem"))
+        .unwrap();
+    for pages in mappings_with(&wrapper.to_string(), &value)
+        .iter()
+        .filter(|it| it.contains(" lo "))
+    {
+        memory
+            .write_all_at(
+                &[0; 8],
+                u64::from_str_radix(pages.split('-').next().unwrap(), 16).unwrap(),
+            )
+            .unwrap();
     }
     drop(held);
-    assert_has!(running.logs("buffer_canary"), "FAIL (the canary was overwritten)");
+    assert_has!(
+        running.logs("buffer_canary"),
+        "FAIL (the canary was overwritten)"
+    );
     running.finish();
 }
 
@@ -96,9 +185,13 @@ fn the_cpus_check_is_the_kernels_word() {
         folder.path().display()
     );
     let outer = ["unshare", "--map-root-user", "--mount", "sh", "-c", &mount].map(String::from);
-    for (state, expected) in
-        [("Mitigation: PTI", "OK (+5)"), ("Vulnerable", "FAIL (the kernel reports as vulnerable: meltdown)")]
-    {
+    for (state, expected) in [
+        ("Mitigation: PTI", "OK (+5)"),
+        (
+            "Vulnerable",
+            "FAIL (the kernel reports as vulnerable: meltdown)",
+        ),
+    ] {
         fs::write(folder.path().join("meltdown"), state).unwrap();
         assert_eq!(score(&app, &outer)["cpu_mitigations"], expected);
     }

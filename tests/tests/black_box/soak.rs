@@ -20,7 +20,12 @@ const SPARE_DESCRIPTORS: usize = 4 * PODS;
 const SPARE_KIB: u64 = 2048;
 
 fn live_tokens(rig: &Rig) -> usize {
-    rig.store.admin("LIST", "auth/token/accessors", Value::Null).unwrap()["data"]["keys"].as_array().unwrap().len()
+    rig.store
+        .admin("LIST", "auth/token/accessors", Value::Null)
+        .unwrap()["data"]["keys"]
+        .as_array()
+        .unwrap()
+        .len()
 }
 
 #[test]
@@ -29,24 +34,39 @@ fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
     if !is_root() {
         return;
     }
-    let deliveries = if release_folder().is_some() { MANY } else { 1000 };
+    let deliveries = if release_folder().is_some() {
+        MANY
+    } else {
+        1000
+    };
     let rig = Rig::new();
     let first = rig.plain_app();
     let apps = [(); PODS].map(|()| App::new(&rig.operator, &first.workload(), &first.paths));
     let daemons: [&Daemon; 3] = [&rig.port, &rig.relay.daemon, &rig.operator.daemon];
     first.is_served();
-    let (tokens, descriptors) = (live_tokens(&rig), daemons.map(|it| it.descriptors().unwrap()));
+    let (tokens, descriptors) = (
+        live_tokens(&rig),
+        daemons.map(|it| it.descriptors().unwrap()),
+    );
 
     let mut memory = Vec::new();
     for round in 1..=ROUNDS {
         let each = deliveries / ROUNDS / PODS;
-        thread::scope(|scope| apps.iter().for_each(|app| _ = scope.spawn(|| (0..each).for_each(|_| app.is_served()))));
+        thread::scope(|scope| {
+            apps.iter()
+                .for_each(|app| _ = scope.spawn(|| (0..each).for_each(|_| app.is_served())))
+        });
         // The Port renews its own login, and two of those can overlap.
-        until("the tokens to be revoked", || live_tokens(&rig) <= tokens + 1).unwrap();
+        until("the tokens to be revoked", || {
+            live_tokens(&rig) <= tokens + 1
+        })
+        .unwrap();
         let open = eventually("the descriptors to be closed", || {
             let open = daemons.map(|it| it.descriptors().unwrap());
             anyhow::ensure!(
-                open.iter().zip(descriptors).all(|(now, before)| *now <= before + SPARE_DESCRIPTORS),
+                open.iter()
+                    .zip(descriptors)
+                    .all(|(now, before)| *now <= before + SPARE_DESCRIPTORS),
                 "{open:?}"
             );
             Ok(open)
@@ -62,6 +82,11 @@ fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
     }
     if deliveries == MANY {
         let (settled, last) = (memory[0], memory[ROUNDS - 1]);
-        assert!(last.iter().zip(settled).all(|(last, settled)| *last <= settled + SPARE_KIB), "{memory:?}");
+        assert!(
+            last.iter()
+                .zip(settled)
+                .all(|(last, settled)| *last <= settled + SPARE_KIB),
+            "{memory:?}"
+        );
     }
 }

@@ -20,11 +20,16 @@ fn values_arrive_unchanged_from_kv_v1_and_v2() {
     });
     let mut stored = texts.clone();
     let others = json!({ "PORT": 5432, "ON": true, "NOTHING": null, "OBJECT": { "a": [1, "b"] } });
-    stored.as_object_mut().unwrap().extend(others.as_object().unwrap().clone());
+    stored
+        .as_object_mut()
+        .unwrap()
+        .extend(others.as_object().unwrap().clone());
     let (rig, app) = (shared(), shared().app(&stored));
     let in_v1 = format!("kv/{}/with space/größe", app.pod.namespace);
     rig.store.put(&in_v1, &stored).unwrap();
-    rig.eu.grant(&format!("prod {} '{in_v1}'", app.workload())).unwrap();
+    rig.eu
+        .grant(&format!("prod {} '{in_v1}'", app.workload()))
+        .unwrap();
 
     for app in [app.with("SECRET_PATHS", &in_v1), app] {
         let environment = app.environment();
@@ -41,43 +46,89 @@ fn values_arrive_unchanged_from_kv_v1_and_v2() {
 fn a_v1_secret_that_looks_like_a_v2_reply_keeps_its_fields() {
     let (rig, app) = (shared(), shared().plain_app());
     let path = format!("kv/data/{}", app.pod.namespace);
-    rig.store.put(&path, r#"{"data":{"n":12345678901234567890},"metadata":{}}"#).unwrap();
-    rig.eu.grant(&format!("prod {} {path}", app.workload())).unwrap();
+    rig.store
+        .put(
+            &path,
+            r#"{"data":{"n":12345678901234567890},"metadata":{}}"#,
+        )
+        .unwrap();
+    rig.eu
+        .grant(&format!("prod {} {path}", app.workload()))
+        .unwrap();
     let environment = app.with("SECRET_PATHS", &path).environment();
-    assert_eq!((&*environment["data"], &*environment["metadata"]), (r#"{"n":12345678901234567890}"#, "{}"));
+    assert_eq!(
+        (&*environment["data"], &*environment["metadata"]),
+        (r#"{"n":12345678901234567890}"#, "{}")
+    );
 }
 
 #[test]
 fn with_a_map_only_mapped_fields_leave_the_port() {
-    let (rig, app) = (shared(), shared().app(json!({ "db_password": "p", "api_key": "k", "unused": CANARY })));
-    let environment = app.with("ENV_MAP", "db_password=PGPASSWORD,api_key=API_KEY,api_key=TWICE").environment();
+    let (rig, app) = (
+        shared(),
+        shared().app(json!({ "db_password": "p", "api_key": "k", "unused": CANARY })),
+    );
+    let environment = app
+        .with(
+            "ENV_MAP",
+            "db_password=PGPASSWORD,api_key=API_KEY,api_key=TWICE",
+        )
+        .environment();
     let names: Vec<_> = environment.keys().map(String::as_str).collect();
-    assert_eq!(names, ["API_KEY", "PATH", "PGPASSWORD", "TWICE"], "the wrapper's own settings are gone too");
-    assert_eq!([&environment["PGPASSWORD"], &environment["API_KEY"], &environment["TWICE"]], ["p", "k", "k"]);
+    assert_eq!(
+        names,
+        ["API_KEY", "PATH", "PGPASSWORD", "TWICE"],
+        "the wrapper's own settings are gone too"
+    );
+    assert_eq!(
+        [
+            &environment["PGPASSWORD"],
+            &environment["API_KEY"],
+            &environment["TWICE"]
+        ],
+        ["p", "k", "k"]
+    );
 
     let mut caller = Caller::new(&rig.operator, &app);
-    caller.request.env_map.push(cloudtaser_protocol::wire::Mapping {
-        field: "api_key".into(),
-        name: "K".into(),
-        ..Default::default()
-    });
+    caller
+        .request
+        .env_map
+        .push(cloudtaser_protocol::wire::Mapping {
+            field: "api_key".into(),
+            name: "K".into(),
+            ..Default::default()
+        });
     assert_eq!(caller.fetch().unwrap().variables.len(), 1);
-    assert_eq!(Caller::new(&rig.operator, &app).fetch().unwrap().variables.len(), 3);
+    assert_eq!(
+        Caller::new(&rig.operator, &app)
+            .fetch()
+            .unwrap()
+            .variables
+            .len(),
+        3
+    );
 }
 
 #[test]
 fn a_secret_replaces_a_variable_but_does_not_choose_the_program() {
-    assert_eq!(shared().app(json!({ "PATH": "/nowhere" })).environment()["PATH"], "/nowhere");
+    assert_eq!(
+        shared().app(json!({ "PATH": "/nowhere" })).environment()["PATH"],
+        "/nowhere"
+    );
 }
 
 #[test]
 fn what_an_environment_cannot_hold_is_named_and_not_shown() {
     let long = CANARY.repeat(200 * 1024 / CANARY.len());
-    let app = shared().app(json!({ "nul": format!("{CANARY}\0"), "long": long, "a=b": CANARY, "fine": "ok" }));
+    let app = shared()
+        .app(json!({ "nul": format!("{CANARY}\0"), "long": long, "a=b": CANARY, "fine": "ok" }));
     for (env_map, expected) in [
         ("nul=WITH_NUL", "the value of WITH_NUL contains a NUL"),
         ("long=LONG", "the value of LONG is too long"),
-        ("absent=GONE", r#"the field "absent", for GONE, is not in secret/data/"#),
+        (
+            "absent=GONE",
+            r#"the field "absent", for GONE, is not in secret/data/"#,
+        ),
         ("", r#"the field "a=b" in secret/data/"#),
     ] {
         let message = app.with("ENV_MAP", env_map).refused();
@@ -91,7 +142,10 @@ fn what_an_environment_cannot_hold_is_named_and_not_shown() {
 fn the_longest_variable_that_linux_allows_arrives() {
     let app = shared().app(json!({ "v": "x".repeat(128 * 1024 - 3) }));
     assert_eq!(app.environment()["v"].len(), 128 * 1024 - 3);
-    assert_has!(app.with("ENV_MAP", "v=VV").refused(), "the value of VV is too long");
+    assert_has!(
+        app.with("ENV_MAP", "v=VV").refused(),
+        "the value of VV is too long"
+    );
 }
 
 #[test]
@@ -102,10 +156,16 @@ fn one_field_in_two_paths_is_refused_until_the_map_chooses() {
     let both = app.with("SECRET_PATHS", &format!("{first},{second}"));
     for env_map in ["", "pw=PW"] {
         let message = both.with("ENV_MAP", env_map).refused();
-        assert_has!(message, format!(r#"the field "pw" is in both {first} and {second}"#), format!("{second}#pw="));
+        assert_has!(
+            message,
+            format!(r#"the field "pw" is in both {first} and {second}"#),
+            format!("{second}#pw=")
+        );
         assert!(!message.contains(CANARY));
     }
-    let environment = both.with("ENV_MAP", &format!("{first}#pw=A,{second}#pw=B")).environment();
+    let environment = both
+        .with("ENV_MAP", &format!("{first}#pw=A,{second}#pw=B"))
+        .environment();
     assert_eq!([&environment["A"], &environment["B"]], [CANARY, "second"]);
 }
 
@@ -116,9 +176,21 @@ fn deleted_missing_and_denied_are_told_apart() {
     rig.store.admin("DELETE", &app.paths, Value::Null).unwrap();
     for (path, words, reason) in [
         (app.paths.clone(), "is deleted", "PathDeleted"),
-        (format!("{}-typo", app.paths), "has no secret at", "PathMissing"),
-        ("secret/data/elsewhere/db".into(), "the store denied", "PathDenied"),
-        (app.paths.replace("/data/", "/"), app.paths.as_str(), "PathInvalid"),
+        (
+            format!("{}-typo", app.paths),
+            "has no secret at",
+            "PathMissing",
+        ),
+        (
+            "secret/data/elsewhere/db".into(),
+            "the store denied",
+            "PathDenied",
+        ),
+        (
+            app.paths.replace("/data/", "/"),
+            app.paths.as_str(),
+            "PathInvalid",
+        ),
     ] {
         let message = app.with("SECRET_PATHS", &path).refused();
         assert_has!(message, words, path);
@@ -132,16 +204,24 @@ fn the_most_paths_and_over_a_mebibyte_arrive_and_one_more_path_is_refused() {
     let paths: Vec<_> = (0..128).map(|n| format!("{}-{n}", app.paths)).collect();
     let value = |n: usize| format!("{n:09}").repeat(1000);
     for (n, path) in paths.iter().enumerate() {
-        rig.store.put(path, json!({ format!("V{n}"): value(n) })).unwrap();
+        rig.store
+            .put(path, json!({ format!("V{n}"): value(n) }))
+            .unwrap();
     }
     let environment = app.with("SECRET_PATHS", &paths.join(",")).environment();
     assert!((0..128).all(|n| environment[&format!("V{n}")] == value(n)));
 
     let too_many = [paths, vec![app.paths.clone()]].concat();
-    assert_has!(app.with("SECRET_PATHS", &too_many.join(",")).refused(), "129 secret paths are over the limit of 128");
+    assert_has!(
+        app.with("SECRET_PATHS", &too_many.join(",")).refused(),
+        "129 secret paths are over the limit of 128"
+    );
     let mut caller = Caller::new(&rig.operator, &app);
     caller.request.paths = too_many;
-    assert_eq!(rig.record_of(&caller.fetch().unwrap_err().to_string())["reason"], "TooLarge");
+    assert_eq!(
+        rig.record_of(&caller.fetch().unwrap_err().to_string())["reason"],
+        "TooLarge"
+    );
 }
 
 #[test]
@@ -156,25 +236,48 @@ fn a_request_past_its_limit_is_refused_and_recorded() {
 
 #[test]
 fn a_reply_past_its_limit_is_refused_and_recorded() {
-    let (rig, app) = (shared(), shared().app(json!({ "big": "x".repeat(100 * 1024) })));
-    let copies = |count: usize| app.with("ENV_MAP", &(0..count).map(|n| format!("big=V{n},")).collect::<String>());
+    let (rig, app) = (
+        shared(),
+        shared().app(json!({ "big": "x".repeat(100 * 1024) })),
+    );
+    let copies = |count: usize| {
+        app.with(
+            "ENV_MAP",
+            &(0..count).map(|n| format!("big=V{n},")).collect::<String>(),
+        )
+    };
     assert_eq!(copies(15).environment()["V14"].len(), 100 * 1024);
     let message = copies(41).refused();
     assert_has!(message, "over its limit of 4194304 bytes", "env-map");
     assert_eq!(rig.record_of(&message)["reason"], "TooLarge");
 
     // Under the reply's limit, and over what the kernel gives an environment with this stack.
-    let ran = copies(30).spawn(&["prlimit", "--stack=8388608", "WRAPPER", "true"]).finish();
+    let ran = copies(30)
+        .spawn(&["prlimit", "--stack=8388608", "WRAPPER", "true"])
+        .finish();
     assert_eq!(ran.status, Some(125));
     assert_has!(ran.stderr, "whole environment is over the kernel's limit");
 
     // OpenBao takes no more than about a thousand strings in one write.
     let paths = (0..11).map(|part| {
-        let (path, fields) = (format!("{}-{part}", app.paths), (0..400).map(|n| (format!("F{part}_{n}"), 0)));
-        rig.store.put(&path, json!(fields.collect::<BTreeMap<_, _>>())).unwrap();
+        let (path, fields) = (
+            format!("{}-{part}", app.paths),
+            (0..400).map(|n| (format!("F{part}_{n}"), 0)),
+        );
+        rig.store
+            .put(&path, json!(fields.collect::<BTreeMap<_, _>>()))
+            .unwrap();
         path
     });
     let paths: Vec<_> = paths.collect();
-    assert!(app.with("SECRET_PATHS", &paths[1..].join(",")).environment().len() > 4000);
-    assert_has!(app.with("SECRET_PATHS", &paths.join(",")).refused(), "limit of 4096 variables");
+    assert!(
+        app.with("SECRET_PATHS", &paths[1..].join(","))
+            .environment()
+            .len()
+            > 4000
+    );
+    assert_has!(
+        app.with("SECRET_PATHS", &paths.join(",")).refused(),
+        "limit of 4096 variables"
+    );
 }

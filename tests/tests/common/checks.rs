@@ -44,16 +44,23 @@ pub fn json_of(ran: Ran) -> serde_json::Value {
 /// The files under `folder` that hold `text`.
 pub fn files_with(folder: &Path, text: &str) -> Vec<String> {
     let shell = Shell::new("test", folder).unwrap();
-    let found = shell.attempt("grep --recursive --files-with-matches --devices=skip --fixed-strings --file=- .", text);
+    let found = shell.attempt(
+        "grep --recursive --files-with-matches --devices=skip --fixed-strings --file=- .",
+        text,
+    );
     found.unwrap().stdout.lines().map(String::from).collect()
 }
 
 /// A log without the lines of the wrapper's protection score.
 pub fn without_score(log: &str) -> String {
     let is_score = |line: &str| {
-        ["] Protection score: ", "]   "].iter().any(|it| line.starts_with(&format!("[cloudtaser-wrapper{it}")))
+        ["] Protection score: ", "]   "]
+            .iter()
+            .any(|it| line.starts_with(&format!("[cloudtaser-wrapper{it}")))
     };
-    log.split_inclusive('\n').filter(|line| !is_score(line)).collect()
+    log.split_inclusive('\n')
+        .filter(|line| !is_score(line))
+        .collect()
 }
 
 /// Under `scripts/test --full`.
@@ -64,7 +71,10 @@ pub fn is_full_run() -> bool {
 /// A test that needs root is skipped without it, except in CI.
 pub fn is_root() -> bool {
     let root = rustix::process::geteuid().is_root();
-    assert!(root || std::env::var_os("CI").is_none(), "this test needs root");
+    assert!(
+        root || std::env::var_os("CI").is_none(),
+        "this test needs root"
+    );
     if !root {
         cloudtaser_host::note!("skipped: this test needs root");
     }

@@ -16,17 +16,35 @@ pub fn a_release_that_does_not_verify_changes_nothing(scene: &Scene) {
     for (file, why) in [
         ("manifest.txt", "signature is wrong"),
         ("manifest.txt.sig", "signature is wrong"),
-        ("1.0.0/cloudtaser-port-linux-x86_64", "does not have the hash"),
-        ("1.0.0/cloudtaser-cli-linux-x86_64", "does not have the hash"),
+        (
+            "1.0.0/cloudtaser-port-linux-x86_64",
+            "does not have the hash",
+        ),
+        (
+            "1.0.0/cloudtaser-cli-linux-x86_64",
+            "does not have the hash",
+        ),
     ] {
         publisher.with_flipped_byte(file, || refused(install, why));
     }
-    publisher.with_download_cut("1.0.0/cloudtaser-port-linux-x86_64", || refused(install, "cannot get"));
-    refused(&format!("{install} --version 9.9.9"), "cannot get 9.9.9/manifest.txt");
+    publisher.with_download_cut("1.0.0/cloudtaser-port-linux-x86_64", || {
+        refused(install, "cannot get")
+    });
+    refused(
+        &format!("{install} --version 9.9.9"),
+        "cannot get 9.9.9/manifest.txt",
+    );
 
-    let strangers =
-        format!("cloudtaser-cli source install port --dry-run --release-url {URL} --release-key strangers.pem");
-    scene.guest.feed("cat > strangers.sh", &publisher.shell.run(&strangers).unwrap()).unwrap();
+    let strangers = format!(
+        "cloudtaser-cli source install port --dry-run --release-url {URL} --release-key strangers.pem"
+    );
+    scene
+        .guest
+        .feed(
+            "cat > strangers.sh",
+            &publisher.shell.run(&strangers).unwrap(),
+        )
+        .unwrap();
     refused("sh strangers.sh", "signature is wrong");
 
     scene.sh("mkdir tools && for tool in id mktemp grep rm curl; do ln -s $(command -v $tool) tools/; done");
@@ -59,7 +77,10 @@ pub fn hostile_options_change_nothing(scene: &Scene) {
         failed(
             scene
                 .guest
-                .attempt(&format!("TEXT=$(cat); sh install-relay.sh --release-url {FOLDER} {options}"), hostile)
+                .attempt(
+                    &format!("TEXT=$(cat); sh install-relay.sh --release-url {FOLDER} {options}"),
+                    hostile,
+                )
                 .unwrap(),
         );
     }
@@ -68,7 +89,12 @@ pub fn hostile_options_change_nothing(scene: &Scene) {
         shell_word(&format!("/{hostile}"))
     );
     assert_has!(
-        failed(scene.guest.attempt("sh", &scene.publisher.shell.run(&scripted).unwrap()).unwrap()),
+        failed(
+            scene
+                .guest
+                .attempt("sh", &scene.publisher.shell.run(&scripted).unwrap())
+                .unwrap()
+        ),
         "cannot get"
     );
     assert_eq!(scene.files(), scene.empty_host);
@@ -87,31 +113,61 @@ pub fn the_manual_leads_to_a_delivered_secret(scene: &Scene) {
     let (mut printed, mut token) = (String::new(), String::new());
     for (host, command) in steps {
         let command = filled_in(command, &printed);
-        let typed = if command.contains("bootstrap") { &scene.store.root_token } else { &token };
+        let typed = if command.contains("bootstrap") {
+            &scene.store.root_token
+        } else {
+            &token
+        };
         let ran: Ran = match host {
             "# On the workstation" => scene.workstation.attempt(&command, typed).unwrap(),
             _ => scene.guest.attempt(&command, typed).unwrap(),
         };
-        assert_eq!(ran.status, Some(0), "{command}: {ran:?}\n{}", scene.journal());
+        assert_eq!(
+            ran.status,
+            Some(0),
+            "{command}: {ran:?}\n{}",
+            scene.journal()
+        );
         printed = succeeded(ran);
         if command.contains("install-port.sh") {
             assert_eq!(scene.property("port", "ActiveState"), "active");
-            assert_has!(scene.port_says("not bootstrapped"), "cloudtaser-cli source bootstrap");
-            assert_has!(scene.error_of("cloudtaser-cli source status"), "not bootstrapped");
+            assert_has!(
+                scene.port_says("not bootstrapped"),
+                "cloudtaser-cli source bootstrap"
+            );
+            assert_has!(
+                scene.error_of("cloudtaser-cli source status"),
+                "not bootstrapped"
+            );
         }
         if command.contains("introduce") {
             token.clone_from(&printed);
         }
     }
-    assert_eq!(scene.port_says("1 cluster"), "store ok; 1/1 relays; 1 cluster; no delivery yet");
-    let fingerprint = scene.status()["clusters"][0]["fingerprint"].as_str().unwrap().to_owned();
+    assert_eq!(
+        scene.port_says("1 cluster"),
+        "store ok; 1/1 relays; 1 cluster; no delivery yet"
+    );
+    let fingerprint = scene.status()["clusters"][0]["fingerprint"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     assert_has!(printed, fingerprint);
-    assert_has!(scene.sh("sudo cloudtaser-cli source clusters list"), fingerprint);
+    assert_has!(
+        scene.sh("sudo cloudtaser-cli source clusters list"),
+        fingerprint
+    );
 
     let grant = format!("sudo cloudtaser-cli source grant prod-us shop/default {PATH}");
     let next = scene.guest.feed(&grant, &scene.store.root_token).unwrap();
-    scene.workstation.run("kubectl create namespace shop").unwrap();
-    scene.workstation.run(printed_command(&next, "kubectl label").unwrap()).unwrap();
+    scene
+        .workstation
+        .run("kubectl create namespace shop")
+        .unwrap();
+    scene
+        .workstation
+        .run(printed_command(&next, "kubectl label").unwrap())
+        .unwrap();
     scene.delivers();
     assert_has!(
         scene.sh("systemctl status cloudtaser-port"),
@@ -124,8 +180,15 @@ fn filled_in(command: &str, printed: &str) -> String {
     if !command.contains('…') {
         return command.into();
     }
-    let word = |start| printed.split_whitespace().rfind(|word| word.starts_with(start)).unwrap();
-    let command = command.replace("eu-1a2b3c4d", word("eu-")).replace("ed25519:…", word("ed25519:"));
+    let word = |start| {
+        printed
+            .split_whitespace()
+            .rfind(|word| word.starts_with(start))
+            .unwrap()
+    };
+    let command = command
+        .replace("eu-1a2b3c4d", word("eu-"))
+        .replace("ed25519:…", word("ed25519:"));
     assert_has!(printed, command.split(" --address").next().unwrap());
     command
 }

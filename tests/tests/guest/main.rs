@@ -2,7 +2,12 @@
 //! cluster is a bare lab. It needs root.
 //!
 //! It is one test, since each step starts from the host that the last one left.
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::indexing_slicing
+)]
 
 #[macro_use]
 #[path = "../common/checks.rs"]

@@ -47,12 +47,22 @@ impl Publisher {
             for key in first next strangers; do
               openssl genpkey -algorithm ed25519 -out $key.key && openssl pkey -in $key.key -pubout -out $key.pem
             done"#;
-        shell.with("BUILT", built).with("WRAPPER", static_wrapper().unwrap()).run(prepare).unwrap();
+        shell
+            .with("BUILT", built)
+            .with("WRAPPER", static_wrapper().unwrap())
+            .run(prepare)
+            .unwrap();
         fs::write(shell.folder.join("tls.pem"), &identity.certificate).unwrap();
         fs::write(shell.folder.join("tls.key"), &identity.key).unwrap();
-        let server = shell.daemon("www", &["python3", "-c", SERVER, HOST_ADDRESS]).unwrap();
+        let server = shell
+            .daemon("www", &["python3", "-c", SERVER, HOST_ADDRESS])
+            .unwrap();
         server.wait_for_log("serving", 1).unwrap();
-        Self { served: shell.folder.join("www/cloudtaser"), shell, _server: server }
+        Self {
+            served: shell.folder.join("www/cloudtaser"),
+            shell,
+            _server: server,
+        }
     }
 
     pub fn publish_first(&self) {
@@ -64,8 +74,12 @@ impl Publisher {
             "set -e; cd www/cloudtaser\n{}rm -f 1.0.0/*.tar 1.0.0/*agent*",
             blocks_under("releases.md", "Images")[0]
         );
-        let images = images.replace("1.2.3", "1.0.0").replace("registry.example.com", OPEN);
-        self.shell.run(&images.replace("skopeo", "skopeo --insecure-policy")).unwrap();
+        let images = images
+            .replace("1.2.3", "1.0.0")
+            .replace("registry.example.com", OPEN);
+        self.shell
+            .run(&images.replace("skopeo", "skopeo --insecure-policy"))
+            .unwrap();
     }
 
     pub fn publish(&self, version: &str, key: &str) {
@@ -75,17 +89,29 @@ impl Publisher {
     /// A release whose Port accepts any settings, and then does `instead_of_running`.
     pub fn publish_broken(&self, version: &str, instead_of_running: &str) {
         let port = format!("#!/bin/sh\n[ \"$1\" = run ] || exit 0\n{instead_of_running}\nexit\n");
-        self.shell.feed("rm -rf broken && cp -r programs broken && cat > broken/cloudtaser-port", &port).unwrap();
+        self.shell
+            .feed(
+                "rm -rf broken && cp -r programs broken && cat > broken/cloudtaser-port",
+                &port,
+            )
+            .unwrap();
         self.release(&format!("broken --version {version} --key next.key"));
     }
 
     fn release(&self, options: &str) {
-        self.shell.run(&format!("cloudtaser-release --url {URL} www/cloudtaser --programs {options}")).unwrap();
+        self.shell
+            .run(&format!(
+                "cloudtaser-release --url {URL} www/cloudtaser --programs {options}"
+            ))
+            .unwrap();
     }
 
     /// Runs `check` while the served file has one byte flipped.
     pub fn with_flipped_byte(&self, name: &str, check: impl FnOnce()) {
-        let (file, sound) = (self.served.join(name), fs::read(self.served.join(name)).unwrap());
+        let (file, sound) = (
+            self.served.join(name),
+            fs::read(self.served.join(name)).unwrap(),
+        );
         let mut flipped = sound.clone();
         flipped[sound.len() / 2] ^= 1;
         fs::write(&file, flipped).unwrap();

@@ -43,15 +43,24 @@ impl Scene {
 
         let address = format!("{HOST_ADDRESS}:8200").parse().unwrap();
         let store = Store::start_at(&folder.join("store"), Storage::Raft, address).unwrap();
-        let identity = store.authority.issue(&["bao.example.eu".into(), "releases.example.eu".into()]).unwrap();
+        let identity = store
+            .authority
+            .issue(&["bao.example.eu".into(), "releases.example.eu".into()])
+            .unwrap();
         store.restart_with(&identity).unwrap();
         let canary = unique("canary");
         store.put(PATH, json!({ "PW": canary })).unwrap();
 
-        let names = format!("{HOST_ADDRESS} bao.example.eu releases.example.eu\n{GUEST_ADDRESS} relay.example.eu\n");
+        let names = format!(
+            "{HOST_ADDRESS} bao.example.eu releases.example.eu\n{GUEST_ADDRESS} relay.example.eu\n"
+        );
         let node = lab.node().unwrap();
         node.feed("cat >> /etc/hosts", &names).unwrap();
-        node.feed(r#"cat "$SSL_CERT_FILE" - > trusted.pem"#, &store.authority.pem()).unwrap();
+        node.feed(
+            r#"cat "$SSL_CERT_FILE" - > trusted.pem"#,
+            &store.authority.pem(),
+        )
+        .unwrap();
         let workstation = node.with("SSL_CERT_FILE", node.folder.join("trusted.pem"));
         let publisher = Publisher::start(&workstation, &identity);
         publisher.publish_first();
@@ -61,14 +70,28 @@ impl Scene {
 
         guest.wait_until_up().unwrap();
         guest.feed("cat >> /etc/hosts", &names).unwrap();
-        guest.feed("tee ca.pem >> /etc/ssl/certs/ca-certificates.crt", &store.authority.pem()).unwrap();
+        guest
+            .feed(
+                "tee ca.pem >> /etc/ssl/certs/ca-certificates.crt",
+                &store.authority.pem(),
+            )
+            .unwrap();
         // As on a hardened host.
         guest.run("echo 'tmpfs /tmp tmpfs noexec 0 0' >> /etc/fstab && mount -t tmpfs -o noexec tmpfs /tmp").unwrap();
-        guest.run("echo 'Defaults umask=0077' > /etc/sudoers.d/umask").unwrap();
+        guest
+            .run("echo 'Defaults umask=0077' > /etc/sudoers.d/umask")
+            .unwrap();
         guest.copy(&publisher.served, FOLDER).unwrap();
         supply_openssl_3(&guest);
-        let mut scene =
-            Self { guest, store, publisher, workstation, canary, empty_host: String::new(), _lab: supervisor };
+        let mut scene = Self {
+            guest,
+            store,
+            publisher,
+            workstation,
+            canary,
+            empty_host: String::new(),
+            _lab: supervisor,
+        };
         scene.empty_host = scene.files();
         scene
     }
@@ -76,7 +99,9 @@ impl Scene {
     /// Runs a line in the guest.
     #[track_caller]
     pub fn sh(&self, line: &str) -> String {
-        self.guest.run(line).unwrap_or_else(|error| panic!("{error:#}\n{}", self.journal()))
+        self.guest
+            .run(line)
+            .unwrap_or_else(|error| panic!("{error:#}\n{}", self.journal()))
     }
 
     #[track_caller]
@@ -85,7 +110,9 @@ impl Scene {
     }
 
     pub fn journal(&self) -> String {
-        self.guest.run("journalctl -n 60 -u cloudtaser-port -u cloudtaser-relay").unwrap_or_default()
+        self.guest
+            .run("journalctl -n 60 -u cloudtaser-port -u cloudtaser-relay")
+            .unwrap_or_default()
     }
 
     /// Every file, in the places where an install could leave one, that is ours by its name.
@@ -95,7 +122,11 @@ impl Scene {
     }
 
     pub fn property(&self, part: &str, name: &str) -> String {
-        self.sh(&format!("systemctl show --value -p {name} cloudtaser-{part}")).trim().to_owned()
+        self.sh(&format!(
+            "systemctl show --value -p {name} cloudtaser-{part}"
+        ))
+        .trim()
+        .to_owned()
     }
 
     /// Waits until the line in `systemctl status` has `text`.
@@ -110,7 +141,11 @@ impl Scene {
     }
 
     pub fn status(&self) -> Value {
-        json_of(self.guest.attempt("cloudtaser-cli source status --json", "").unwrap())
+        json_of(
+            self.guest
+                .attempt("cloudtaser-cli source status --json", "")
+                .unwrap(),
+        )
     }
 
     pub fn keys(&self) -> String {
@@ -131,12 +166,17 @@ impl Scene {
              {annotation}/secret-paths={PATH} --command -- env"
         );
         eventually("admission", || self.workstation.run(&start)).unwrap();
-        let log = || self.workstation.run(&format!("kubectl -n shop logs {pod} -c {pod}")).unwrap_or_default();
+        let log = || {
+            self.workstation
+                .run(&format!("kubectl -n shop logs {pod} -c {pod}"))
+                .unwrap_or_default()
+        };
         until("the secret", || log().contains(&self.canary))
             .unwrap_or_else(|_| panic!("{}\n{}", log(), self.journal()));
 
         let listeners = self.sh("ss --listening --processes --numeric --tcp --udp --unix --raw");
-        let listens = |part| listeners.contains(&format!("pid={},", self.property(part, "MainPID")));
+        let listens =
+            |part| listeners.contains(&format!("pid={},", self.property(part, "MainPID")));
         assert!(listens("relay") && !listens("port"), "{listeners}");
     }
 }
@@ -148,9 +188,18 @@ pub fn blocks_under(page: &str, heading: &str) -> Vec<String> {
 
 /// Debian 11 stands in for hosts with its systemd and a newer OpenSSL, such as Ubuntu 22.04.
 fn supply_openssl_3(guest: &Guest) {
-    if guest.run("openssl version").unwrap().starts_with("OpenSSL 1.") {
-        let bin = env::split_paths(&search_path().unwrap()).find(|bin| bin.to_string_lossy().contains("/openssl-3"));
-        guest.copy(bin.unwrap().parent().unwrap(), "/srv/openssl").unwrap();
-        guest.run("ln -s /srv/openssl/bin/openssl /usr/local/bin/").unwrap();
+    if guest
+        .run("openssl version")
+        .unwrap()
+        .starts_with("OpenSSL 1.")
+    {
+        let bin = env::split_paths(&search_path().unwrap())
+            .find(|bin| bin.to_string_lossy().contains("/openssl-3"));
+        guest
+            .copy(bin.unwrap().parent().unwrap(), "/srv/openssl")
+            .unwrap();
+        guest
+            .run("ln -s /srv/openssl/bin/openssl /usr/local/bin/")
+            .unwrap();
     }
 }

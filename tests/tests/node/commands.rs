@@ -8,26 +8,45 @@ use crate::support::*;
 #[test]
 fn all_sixteen_combinations_run_what_the_runtime_would_have() {
     let team = team!();
-    let words =
-        |on: bool, label: &str| on.then(|| json!(["/bin/echo", format!("{label} $(NAME) $$(NAME) $$ $(UNSET) $"), ""]));
+    let words = |on: bool, label: &str| {
+        on.then(|| {
+            json!([
+                "/bin/echo",
+                format!("{label} $(NAME) $$(NAME) $$ $(UNSET) $"),
+                ""
+            ])
+        })
+    };
     let mut containers = Vec::new();
     for of_image in 0..4 {
         let image = format!("{OPEN}/{}/combination:{of_image}", team.namespace);
-        let config =
-            json!({ "Entrypoint": words(of_image & 1 > 0, "entrypoint"), "Cmd": words(of_image & 2 > 0, "cmd") });
+        let config = json!({ "Entrypoint": words(of_image & 1 > 0, "entrypoint"), "Cmd": words(of_image & 2 > 0, "cmd") });
         push(&team, &[busybox(config).unwrap()], &image).unwrap();
         for of_pod in 0..4 {
-            let (command, args) = (words(of_pod & 1 > 0, "command"), words(of_pod & 2 > 0, "args"));
+            let (command, args) = (
+                words(of_pod & 1 > 0, "command"),
+                words(of_pod & 2 > 0, "args"),
+            );
             let env = [json!({ "name": "NAME", "value": "expanded" })];
             containers.push(json!({ "name": format!("c{of_image}{of_pod}"), "image": image, "command": command, "args": args, "env": env }));
         }
     }
-    assert_has!(team.refusal(&team.pod_of(json!([containers.remove(0)]))), "neither ENTRYPOINT nor CMD", "`command`");
+    assert_has!(
+        team.refusal(&team.pod_of(json!([containers.remove(0)]))),
+        "neither ENTRYPOINT nor CMD",
+        "`command`"
+    );
 
     let injected = team.pod_of(containers.clone().into());
-    let bare = merged(injected.clone(), json!({ "metadata": { "name": "bare", "annotations": null } }));
+    let bare = merged(
+        injected.clone(),
+        json!({ "metadata": { "name": "bare", "annotations": null } }),
+    );
     let names = [team.complete(&injected), team.complete(&bare)];
-    for container in containers.iter().map(|container| container["name"].as_str().unwrap()) {
+    for container in containers
+        .iter()
+        .map(|container| container["name"].as_str().unwrap())
+    {
         let [injected, bare] = names.each_ref().map(|pod| team.output(pod, container));
         assert_eq!(injected, bare, "{container}");
         assert_has!(bare, "$(UNSET)");
@@ -47,8 +66,7 @@ fn references_to_secrets_in_env_are_expanded_exactly_once() {
     let team = team!();
     let path = team.put("tricky", json!({ "DB_PW": "p$(HOST)$$w" }));
     team.kubectl("create configmap plain --from-literal 'text=$(DB_PW)$$'");
-    let from_map =
-        json!({ "name": "FROM_MAP", "valueFrom": { "configMapKeyRef": { "name": "plain", "key": "text" } } });
+    let from_map = json!({ "name": "FROM_MAP", "valueFrom": { "configMapKeyRef": { "name": "plain", "key": "text" } } });
     let mut env: Vec<Value> = vec![from_map];
     let cases = [
         ("HOST", "h", "h"),
@@ -68,13 +86,17 @@ fn references_to_secrets_in_env_are_expanded_exactly_once() {
         json!({ "name": "LATER_TWICE", "value": "plain" }),
     ]);
     env.extend(cases.map(|(name, value, _)| json!({ "name": name, "value": value })));
-    let container = |name: &str| merged(script(name, ""), json!({ "command": ["env"], "env": env }));
+    let container =
+        |name: &str| merged(script(name, ""), json!({ "command": ["env"], "env": env }));
     let annotations = json!({ PATHS: path, format!("{ENV_MAP}.mapped"): "DB_PW=DB_PW" });
     let spec = json!({ "containers": [container("mapped"), container("unmapped")] });
-    let pod = team.complete(&team.pod(json!({ "metadata": { "annotations": annotations }, "spec": spec })));
+    let pod = team
+        .complete(&team.pod(json!({ "metadata": { "annotations": annotations }, "spec": spec })));
     for container in ["mapped", "unmapped"] {
         let printed = format!("\n{}", team.output(&pod, container));
-        for (name, _, value) in cases.into_iter().chain([("FROM_MAP", "", "$(DB_PW)$$"), ("LATER_TWICE", "", "plain")])
+        for (name, _, value) in cases
+            .into_iter()
+            .chain([("FROM_MAP", "", "$(DB_PW)$$"), ("LATER_TWICE", "", "plain")])
         {
             assert_has!(printed, format!("\n{name}={value}\n"));
         }
@@ -90,13 +112,21 @@ fn a_reference_to_a_secret_in_args_is_refused_at_admission_or_by_the_wrapper() {
         team.pod(json!({ "metadata": { "annotations": { ENV_MAP: env_map } }, "spec": { "containers": [merged(script("app", ""), extra)] } }))
     };
     for name in ["PW", "URL"] {
-        let (argument, message) =
-            (format!("--password=$({name})"), format!("refers to $({name}), which holds a secret"));
+        let (argument, message) = (
+            format!("--password=$({name})"),
+            format!("refers to $({name}), which holds a secret"),
+        );
         assert_has!(team.refusal(&pod(&argument, "PW=PW")), message);
-        assert_has!(team.refusal(&workload("Deployment", &pod(&argument, "PW=PW"))), message);
+        assert_has!(
+            team.refusal(&workload("Deployment", &pod(&argument, "PW=PW"))),
+            message
+        );
         let unmapped = pod(&argument, "");
         team.create(&unmapped);
-        let log = team.wait_for_log(&format!("{} -c app", unmapped["metadata"]["name"].as_str().unwrap()), &message);
+        let log = team.wait_for_log(
+            &format!("{} -c app", unmapped["metadata"]["name"].as_str().unwrap()),
+            &message,
+        );
         assert!(!log.contains("--password"));
     }
     let harmless = team.complete(&pod("$$(PW) $(date)", ""));

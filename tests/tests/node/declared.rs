@@ -7,10 +7,23 @@ use crate::support::*;
 #[test]
 fn probes_and_hooks_have_the_secrets_and_an_exec_has_none() {
     let team = team!();
-    team.sh(&format!("kubectl label namespace {} cloudtaser.io/allow-exec=true", team.namespace));
+    team.sh(&format!(
+        "kubectl label namespace {} cloudtaser.io/allow-exec=true",
+        team.namespace
+    ));
     let exec = |script: String| json!({ "exec": { "command": ["sh", "-c", script] } });
-    let proves = |then: &str| exec(format!("{PROVE} | grep -q {} && {then}", team.proof().split(' ').next().unwrap()));
-    let probe = |action| merged(action, json!({ "periodSeconds": 1, "timeoutSeconds": 20, "failureThreshold": 100 }));
+    let proves = |then: &str| {
+        exec(format!(
+            "{PROVE} | grep -q {} && {then}",
+            team.proof().split(' ').next().unwrap()
+        ))
+    };
+    let probe = |action| {
+        merged(
+            action,
+            json!({ "periodSeconds": 1, "timeoutSeconds": 20, "failureThreshold": 100 }),
+        )
+    };
     let app = "trap 'cat /tmp/said' TERM; sleep inf & wait; echo ended; exec sleep inf";
     let container = json!({
         "env": [{ "name": "PLAIN", "value": "expanded" }],
@@ -19,15 +32,30 @@ fn probes_and_hooks_have_the_secrets_and_an_exec_has_none() {
         "lifecycle": { "postStart": proves("echo 'after $(PLAIN)' > /tmp/said"), "preStop": proves("echo before >> /tmp/said") },
     });
     let failing = json!({ "readinessProbe": probe(exec("echo its own words; exit 1".into())) });
-    let containers = [merged(script("app", app), container), merged(script("failing", "exec sleep inf"), failing)];
+    let containers = [
+        merged(script("app", app), container),
+        merged(script("failing", "exec sleep inf"), failing),
+    ];
     let spec = json!({ "containers": containers, "terminationGracePeriodSeconds": 120 });
     team.create(&team.pod(json!({ "metadata": { "name": "probed" }, "spec": spec })));
     let readiness = "get pod probed -o jsonpath={.status.containerStatuses[*].ready}";
-    team.wait(&format!("kubectl -n {} {readiness}", team.namespace), "true false");
-    team.wait(&format!("kubectl -n {} get events", team.namespace), "Readiness probe failed: its own words");
+    team.wait(
+        &format!("kubectl -n {} {readiness}", team.namespace),
+        "true false",
+    );
+    team.wait(
+        &format!("kubectl -n {} get events", team.namespace),
+        "Readiness probe failed: its own words",
+    );
 
-    assert_eq!(team.kubectl("exec probed -c app -- sh -c 'echo ${PW-none}'"), "none\n");
-    let undeclared = team.try_kubectl("exec probed -c app -- /cloudtaser/wrapper --declared LIVENESS", "");
+    assert_eq!(
+        team.kubectl("exec probed -c app -- sh -c 'echo ${PW-none}'"),
+        "none\n"
+    );
+    let undeclared = team.try_kubectl(
+        "exec probed -c app -- /cloudtaser/wrapper --declared LIVENESS",
+        "",
+    );
     assert_has!(undeclared.stderr, "the pod declares no command");
 
     team.kubectl("delete pod probed --wait=false");
@@ -41,10 +69,14 @@ fn exec_mode_makes_the_app_process_1_and_the_score_is_in_each_log() {
     let report = format!("echo $$$$; {PROVE}");
     let annotations = json!({ "cloudtaser.io/exec-mode.first": "true", "cloudtaser.io/interposer.child": "true" });
     let spec = json!({ "containers": [script("first", &report), script("child", &report)] });
-    let pod = team.complete(&team.pod(json!({ "metadata": { "annotations": annotations }, "spec": spec })));
+    let pod = team
+        .complete(&team.pod(json!({ "metadata": { "annotations": annotations }, "spec": spec })));
     assert_eq!(team.output(&pod, "first"), format!("1\n{}", team.proof()));
     let child = team.output(&pod, "child");
-    assert!(child.ends_with(&team.proof()) && !child.starts_with("1\n"), "{child}");
+    assert!(
+        child.ends_with(&team.proof()) && !child.starts_with("1\n"),
+        "{child}"
+    );
     assert_has!(
         team.kubectl(&format!("logs {pod} -c child")),
         "Protection score: ",

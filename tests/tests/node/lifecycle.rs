@@ -18,8 +18,16 @@ fn with_either_helm_an_upgrade_updates_the_definitions_and_a_reinstall_needs_no_
     let describe = "kubectl get crd cloudtaserconfigs.api.cloudtaser.io -o json";
 
     for major in ["v3.", "v4."] {
-        let helm = helms.iter().find(|helm| team.sh(&format!("{} version --short", helm.display())).starts_with(major));
-        let helm = |words: &str| team.sh(&format!("{} -n cloudtaser-system {words}", helm.unwrap().display()));
+        let helm = helms.iter().find(|helm| {
+            team.sh(&format!("{} version --short", helm.display()))
+                .starts_with(major)
+        });
+        let helm = |words: &str| {
+            team.sh(&format!(
+                "{} -n cloudtaser-system {words}",
+                helm.unwrap().display()
+            ))
+        };
         helm("uninstall cloudtaser --wait");
         team.wait("kubectl -n cloudtaser-system get pods", "No resources");
         assert!(
@@ -42,11 +50,15 @@ fn with_either_helm_an_upgrade_updates_the_definitions_and_a_reinstall_needs_no_
 fn the_operator_has_no_right_beyond_its_list() {
     let team = team!();
     let may = |words: &str| {
-        let line =
-            format!("kubectl auth can-i --as system:serviceaccount:cloudtaser-system:cloudtaser-operator {words}");
+        let line = format!(
+            "kubectl auth can-i --as system:serviceaccount:cloudtaser-system:cloudtaser-operator {words}"
+        );
         team.attempt(&line, "").unwrap().stdout.trim() == "yes"
     };
-    assert!(may("get pods -n demo") && may("update mutatingwebhookconfigurations/cloudtaser-operator-webhook"));
+    assert!(
+        may("get pods -n demo")
+            && may("update mutatingwebhookconfigurations/cloudtaser-operator-webhook")
+    );
     for words in [
         "list secrets -n demo",
         "create secrets -n demo",

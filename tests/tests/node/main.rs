@@ -1,5 +1,10 @@
 //! Tests on a real node: the chart, admission and real pods, in one shared lab. They need root.
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::indexing_slicing)]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    clippy::indexing_slicing
+)]
 
 #[macro_use]
 #[path = "../common/checks.rs"]

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use crate::support::*;
 use crate::workloads::SERVER_FILES;
 
-const STORE_THE_VALUES: &str = "cloudtaser-cli target export-secrets | cloudtaser-cli source import-secrets";
+const STORE_THE_VALUES: &str =
+    "cloudtaser-cli target export-secrets | cloudtaser-cli source import-secrets";
 /// All that the app can see of its secrets. Names that differ with each pod are left out.
 const REPORT: &str = r#"env | grep -vE '^(HOSTNAME|KUBERNETES_|DB_SERVICE|DB_PORT)' | sort
     for file in /etc/tls/*; do stat -Lc '%n %a %s' $file; sha256sum < $file; done
@@ -15,7 +16,10 @@ const REPORT: &str = r#"env | grep -vE '^(HOSTNAME|KUBERNETES_|DB_SERVICE|DB_POR
 
 /// A namespace that is not enrolled, and a folder of its own for the plan.
 fn before_the_move(team: &Team) -> Shell {
-    team.sh(&format!("mkdir {0} && kubectl label namespace {0} cloudtaser.io/inject-", team.namespace));
+    team.sh(&format!(
+        "mkdir {0} && kubectl label namespace {0} cloudtaser.io/inject-",
+        team.namespace
+    ));
     team.with("NAMESPACE", &team.namespace)
 }
 
@@ -24,7 +28,10 @@ fn in_its_folder(line: &str) -> String {
 }
 
 fn plain(team: &Team, kind: &str, spec: Value) -> Value {
-    workload(kind, &team.pod(json!({ "metadata": { "annotations": null }, "spec": spec })))
+    workload(
+        kind,
+        &team.pod(json!({ "metadata": { "annotations": null }, "spec": spec })),
+    )
 }
 
 fn by_key(name: &str, secret: &str) -> Value {
@@ -34,26 +41,55 @@ fn by_key(name: &str, secret: &str) -> Value {
 #[test]
 fn an_app_and_its_database_see_the_same_after_their_secrets_are_deleted() {
     let team = team!();
-    let (shell, image) = (before_the_move(&team), format!("{OPEN}/{}/postgres:1", team.namespace));
-    let start = json!(["/start-postgres", "postgres", "-D", "/tmp/data", "-h", "*", "-k", "/tmp"]);
+    let (shell, image) = (
+        before_the_move(&team),
+        format!("{OPEN}/{}/postgres:1", team.namespace),
+    );
+    let start = json!([
+        "/start-postgres",
+        "postgres",
+        "-D",
+        "/tmp/data",
+        "-h",
+        "*",
+        "-k",
+        "/tmp"
+    ]);
     let config = json!({ "Entrypoint": start, "Env": ["PATH=/usr/lib/postgresql/current/bin:/bin"], "User": "999" });
-    push(&team, &[from_packages("servers", SERVER_FILES, config).unwrap()], &image).unwrap();
+    push(
+        &team,
+        &[from_packages("servers", SERVER_FILES, config).unwrap()],
+        &image,
+    )
+    .unwrap();
     let pem = "-----BEGIN KEY-----\nkey\n-----END KEY-----\n";
     for (name, rest) in [
-        ("db", json!({ "stringData": { "password": unique("password") } })),
-        ("settings", json!({ "stringData": { "TOKEN": "a=b,c==", "EMPTY": "", "LEVEL": "secret", "MODE": "secret" } })),
+        (
+            "db",
+            json!({ "stringData": { "password": unique("password") } }),
+        ),
+        (
+            "settings",
+            json!({ "stringData": { "TOKEN": "a=b,c==", "EMPTY": "", "LEVEL": "secret", "MODE": "secret" } }),
+        ),
         (
             "tls",
             json!({ "type": "kubernetes.io/tls", "stringData": { "tls.key": pem, "tls.crt": "crt" }, "data": { "store.p12": "AP/+AA==" } }),
         ),
     ] {
-        team.create(&merged(json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": name } }), rest));
+        team.create(&merged(
+            json!({ "apiVersion": "v1", "kind": "Secret", "metadata": { "name": name } }),
+            rest,
+        ));
     }
     team.kubectl("create configmap plain --from-literal APP_MODE=plain");
     let probe = json!({ "tcpSocket": { "port": 5432 }, "periodSeconds": 1 });
-    let server =
-        json!({ "name": "db", "image": image, "env": [by_key("POSTGRES_PASSWORD", "db")], "readinessProbe": probe });
-    team.create(&plain(&team, "StatefulSet", json!({ "containers": [server] })));
+    let server = json!({ "name": "db", "image": image, "env": [by_key("POSTGRES_PASSWORD", "db")], "readinessProbe": probe });
+    team.create(&plain(
+        &team,
+        "StatefulSet",
+        json!({ "containers": [server] }),
+    ));
     team.create(&json!({ "apiVersion": "v1", "kind": "Service", "metadata": { "name": "db" }, "spec": { "selector": { "app": "statefulset" }, "ports": [{ "port": 5432 }] } }));
     let app = json!({
         "image": image,
@@ -61,7 +97,10 @@ fn an_app_and_its_database_see_the_same_after_their_secrets_are_deleted() {
         "env": [by_key("PGPASSWORD", "db"), { "name": "URL", "value": "pg://:$(PGPASSWORD)@db" }, { "name": "APP_LEVEL", "value": "plain" }],
         "volumeMounts": [{ "name": "tls", "mountPath": "/etc/tls" }],
     });
-    let containers = [merged(script("app", REPORT), app), script("bystander", "exec sleep inf")];
+    let containers = [
+        merged(script("app", REPORT), app),
+        script("bystander", "exec sleep inf"),
+    ];
     team.create(&plain(
         &team,
         "Deployment",
@@ -70,7 +109,8 @@ fn an_app_and_its_database_see_the_same_after_their_secrets_are_deleted() {
     let report = || {
         team.kubectl("rollout status deployment/deployment --timeout 90s");
         let pod = team.wait_until("one pod", || {
-            Some(team.kubectl("get pods -l app=deployment -o name")).filter(|it| it.lines().count() == 1)
+            Some(team.kubectl("get pods -l app=deployment -o name"))
+                .filter(|it| it.lines().count() == 1)
         });
         team.wait_for_log(&format!("{} -c app", pod.trim()), "logged in");
         team.output(pod.trim(), "app")
@@ -86,23 +126,42 @@ fn an_app_and_its_database_see_the_same_after_their_secrets_are_deleted() {
     );
 
     let run = |line: &str| shell.run(&in_its_folder(line)).unwrap();
-    run(printed_command(&run("cloudtaser-cli target discover -n $NAMESPACE"), "cloudtaser-cli source apply-plan")
-        .unwrap());
+    run(printed_command(
+        &run("cloudtaser-cli target discover -n $NAMESPACE"),
+        "cloudtaser-cli source apply-plan",
+    )
+    .unwrap());
     run(STORE_THE_VALUES);
     let protect = run("cloudtaser-cli source verify-plan");
     let protect = printed_command(&protect, "cloudtaser-cli target protect").unwrap();
 
     // What Git would get is what the cluster gets.
-    let in_git = run(r#"mkdir git && kubectl -n $NAMESPACE get deployment deployment -o yaml > git/app.yaml &&
+    let in_git = run(
+        r#"mkdir git && kubectl -n $NAMESPACE get deployment deployment -o yaml > git/app.yaml &&
         cloudtaser-cli target protect --kustomize git/moved > /dev/null &&
         printf 'resources: [app.yaml]\ncomponents: [moved/%s]\n' $NAMESPACE > git/kustomization.yaml &&
-        kubectl kustomize git | kubectl create --dry-run=client -o jsonpath={.spec.template} -f -"#);
+        kubectl kustomize git | kubectl create --dry-run=client -o jsonpath={.spec.template} -f -"#,
+    );
     let rehearsal: Value = run(&format!("{protect} --dry-run --json")).parse().unwrap();
-    assert_eq!((rehearsal["left"].as_array().unwrap().len(), &rehearsal["unused_secrets"]), (2, &json!([])));
-    assert_eq!(team.get("deployment deployment")["metadata"]["generation"], 1);
+    assert_eq!(
+        (
+            rehearsal["left"].as_array().unwrap().len(),
+            &rehearsal["unused_secrets"]
+        ),
+        (2, &json!([]))
+    );
+    assert_eq!(
+        team.get("deployment deployment")["metadata"]["generation"],
+        1
+    );
     let printed = run(&format!("{protect} --settle 2s"));
-    let in_git = in_git.replace(r#","volumeMounts":[]"#, "").replace(r#","volumes":[]"#, "");
-    assert_eq!(team.get("deployment deployment")["spec"]["template"], serde_json::from_str::<Value>(&in_git).unwrap());
+    let in_git = in_git
+        .replace(r#","volumeMounts":[]"#, "")
+        .replace(r#","volumes":[]"#, "");
+    assert_eq!(
+        team.get("deployment deployment")["spec"]["template"],
+        serde_json::from_str::<Value>(&in_git).unwrap()
+    );
     assert_has!(printed, "rotate them");
     assert_eq!(
         run(&format!("{protect} --json | grep -c /")),
@@ -110,7 +169,10 @@ fn an_app_and_its_database_see_the_same_after_their_secrets_are_deleted() {
         "a repeat finds both protected, and the Secrets unused"
     );
 
-    printed.lines().filter(|line| line.contains("delete secret")).for_each(|line| _ = team.sh(line));
+    printed
+        .lines()
+        .filter(|line| line.contains("delete secret"))
+        .for_each(|line| _ = team.sh(line));
     assert_eq!(team.kubectl("get secrets -o name"), "");
     team.kubectl("delete pods --all");
     assert_eq!(report(), before);
@@ -121,29 +183,60 @@ fn a_workload_that_fails_is_rolled_back_and_the_next_is_left_alone() {
     let team = team!();
     let shell = before_the_move(&team);
     team.kubectl("create secret generic db --from-literal password=x");
-    let container =
-        |line| json!({ "containers": [merged(script("app", line), json!({ "env": [by_key("PW", "db")] }))] });
+    let container = |line| json!({ "containers": [merged(script("app", line), json!({ "env": [by_key("PW", "db")] }))] });
     team.create(&plain(&team, "Deployment", container("exec sleep inf")));
-    team.create(&plain(&team, "StatefulSet", container("[ ! -e /cloudtaser ] && exec sleep inf")));
+    team.create(&plain(
+        &team,
+        "StatefulSet",
+        container("[ ! -e /cloudtaser ] && exec sleep inf"),
+    ));
     let templates = || {
         team.kubectl("rollout status deployment/deployment statefulset/statefulset --timeout 90s");
-        ["deployment deployment", "statefulset statefulset"].map(|it| team.get(it)["spec"]["template"].take())
+        ["deployment deployment", "statefulset statefulset"]
+            .map(|it| team.get(it)["spec"]["template"].take())
     };
-    let (before, protect) = (templates(), in_its_folder("cloudtaser-cli target protect --settle 5s"));
-    shell.run(&in_its_folder(&format!("cloudtaser-cli target discover -n $NAMESPACE && {STORE_THE_VALUES}"))).unwrap();
+    let (before, protect) = (
+        templates(),
+        in_its_folder("cloudtaser-cli target protect --settle 5s"),
+    );
+    shell
+        .run(&in_its_folder(&format!(
+            "cloudtaser-cli target discover -n $NAMESPACE && {STORE_THE_VALUES}"
+        )))
+        .unwrap();
 
     // No grant has been made.
-    assert_has!(error_of(&shell, &protect), "it is rolled back", "the store denied", "source grant");
+    assert_has!(
+        error_of(&shell, &protect),
+        "it is rolled back",
+        "the store denied",
+        "source grant"
+    );
     assert_eq!(templates(), before);
-    assert_eq!(team.get("statefulset statefulset")["metadata"]["generation"], 1);
-    assert!(!team.sh(&format!("kubectl get namespace {} --show-labels", team.namespace)).contains("inject"));
+    assert_eq!(
+        team.get("statefulset statefulset")["metadata"]["generation"],
+        1
+    );
+    assert!(
+        !team
+            .sh(&format!(
+                "kubectl get namespace {} --show-labels",
+                team.namespace
+            ))
+            .contains("inject")
+    );
 
-    shell.run(&in_its_folder("cloudtaser-cli source apply-plan")).unwrap();
+    shell
+        .run(&in_its_folder("cloudtaser-cli source apply-plan"))
+        .unwrap();
     let ran = shell.attempt(&protect, "").unwrap();
     assert!(!ran.stdout.contains("delete secret"), "{}", ran.stdout);
     assert_has!(
         failed(ran),
-        format!("StatefulSet {}/statefulset: it is rolled back", team.namespace),
+        format!(
+            "StatefulSet {}/statefulset: it is rolled back",
+            team.namespace
+        ),
         "ended by itself"
     );
     let after = templates();
@@ -156,7 +249,10 @@ fn other_injectors_and_kinds_move_in_batches_and_a_slow_one_times_out() {
     let shell = before_the_move(&team);
     let run = |line: &str| shell.run(&in_its_folder(line)).unwrap();
     let app = |line| {
-        merged(script("app", line), json!({ "env": [{ "name": "PW", "value": format!("vault:{}#PW", team.path) }] }))
+        merged(
+            script("app", line),
+            json!({ "env": [{ "name": "PW", "value": format!("vault:{}#PW", team.path) }] }),
+        )
     };
     let injector = json!({
         "vault.hashicorp.com/agent-inject": "true",
@@ -167,28 +263,54 @@ fn other_injectors_and_kinds_move_in_batches_and_a_slow_one_times_out() {
         "DaemonSet",
         json!({ "containers": [script("app", "sha256sum < /vault/secrets/pw; exec sleep inf")] }),
     );
-    team.create(&merged(reader, json!({ "spec": { "template": { "metadata": { "annotations": injector } } } })));
+    team.create(&merged(
+        reader,
+        json!({ "spec": { "template": { "metadata": { "annotations": injector } } } }),
+    ));
     team.create(&merged(
         plain(&team, "CronJob", json!({ "containers": [app(PROVE)] })),
         json!({ "spec": { "suspend": true } }),
     ));
     team.kubectl("rollout status daemonset/daemonset --timeout 90s");
     run("cloudtaser-cli target discover -n $NAMESPACE && cloudtaser-cli source verify-plan");
-    run("cloudtaser-cli target protect --kustomize git && cloudtaser-cli target protect --settle 1s");
+    run(
+        "cloudtaser-cli target protect --kustomize git && cloudtaser-cli target protect --settle 1s",
+    );
     team.wait_for_log("daemonset/daemonset -c app", &team.proof());
-    assert!(!team.get("daemonset daemonset").to_string().contains("hashicorp"));
+    assert!(
+        !team
+            .get("daemonset daemonset")
+            .to_string()
+            .contains("hashicorp")
+    );
     team.kubectl("create job once --from cronjob/cronjob");
     team.wait_for_log("job/once -c app", &team.proof());
 
-    let probe =
-        json!({ "readinessProbe": { "exec": { "command": ["test", "!", "-e", "/cloudtaser"] }, "periodSeconds": 1 } });
-    team.create(&plain(&team, "Deployment", json!({ "containers": [merged(app("exec sleep inf"), probe)] })));
+    let probe = json!({ "readinessProbe": { "exec": { "command": ["test", "!", "-e", "/cloudtaser"] }, "periodSeconds": 1 } });
+    team.create(&plain(
+        &team,
+        "Deployment",
+        json!({ "containers": [merged(app("exec sleep inf"), probe)] }),
+    ));
     team.kubectl("rollout status deployment/deployment --timeout 90s");
-    run("cloudtaser-cli target discover -n $NAMESPACE --force && cloudtaser-cli target protect --kustomize git");
-    assert_has!(run("cat git/*/kustomization.yaml"), "cronjob-cronjob.yaml", "deployment-deployment.yaml");
+    run(
+        "cloudtaser-cli target discover -n $NAMESPACE --force && cloudtaser-cli target protect --kustomize git",
+    );
     assert_has!(
-        error_of(&shell, &in_its_folder("cloudtaser-cli target protect --timeout 8s")),
+        run("cat git/*/kustomization.yaml"),
+        "cronjob-cronjob.yaml",
+        "deployment-deployment.yaml"
+    );
+    assert_has!(
+        error_of(
+            &shell,
+            &in_its_folder("cloudtaser-cli target protect --timeout 8s")
+        ),
         "not healthy within 8s"
     );
-    assert!(!team.get("deployment deployment")["spec"].to_string().contains("cloudtaser.io"));
+    assert!(
+        !team.get("deployment deployment")["spec"]
+            .to_string()
+            .contains("cloudtaser.io")
+    );
 }

@@ -12,7 +12,11 @@ const ISTIO: &str = "traffic.sidecar.istio.io/excludeOutboundPorts";
 const LINKERD: &str = "config.linkerd.io/skip-outbound-ports";
 
 fn names(list: &Value) -> Vec<&str> {
-    list.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap()).collect()
+    list.as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["name"].as_str().unwrap())
+        .collect()
 }
 
 #[test]
@@ -32,28 +36,58 @@ fn taking_our_additions_away_leaves_the_pod_as_it_was_and_twice_equals_once() {
     });
     let pod = team.pod(json!({ "metadata": { "labels": { "mine": "x" } }, "spec": spec }));
     let once = team.admitted(&pod);
-    let again = merged(once.clone(), json!({ "status": null, "metadata": { "uid": null, "creationTimestamp": null } }));
+    let again = merged(
+        once.clone(),
+        json!({ "status": null, "metadata": { "uid": null, "creationTimestamp": null } }),
+    );
     let twice = team.admitted(&again);
-    assert_eq!((&twice["spec"], &twice["metadata"]["annotations"]), (&once["spec"], &once["metadata"]["annotations"]));
+    assert_eq!(
+        (&twice["spec"], &twice["metadata"]["annotations"]),
+        (&once["spec"], &once["metadata"]["annotations"])
+    );
 
     let mut stripped = once["spec"].clone();
-    assert_eq!(stripped["initContainers"].as_array_mut().unwrap().remove(0)["name"], "cloudtaser-init");
+    assert_eq!(
+        stripped["initContainers"].as_array_mut().unwrap().remove(0)["name"],
+        "cloudtaser-init"
+    );
     let drop_ours = |list: &mut Value| {
-        list.as_array_mut().unwrap().retain(|it| !it["name"].as_str().unwrap().to_lowercase().starts_with("cloudtaser"))
+        list.as_array_mut().unwrap().retain(|it| {
+            !it["name"]
+                .as_str()
+                .unwrap()
+                .to_lowercase()
+                .starts_with("cloudtaser")
+        })
     };
     drop_ours(&mut stripped["volumes"]);
     for list in ["initContainers", "containers"] {
         let container = &mut stripped[list][0];
         drop_ours(&mut container["env"]);
         drop_ours(&mut container["volumeMounts"]);
-        container["command"] =
-            container.as_object_mut().unwrap().remove("args").unwrap().as_array().unwrap()[1..].into();
+        container["command"] = container
+            .as_object_mut()
+            .unwrap()
+            .remove("args")
+            .unwrap()
+            .as_array()
+            .unwrap()[1..]
+            .into();
     }
-    assert_eq!(stripped, team.admitted(&merged(pod, json!({ "metadata": { "annotations": null } })))["spec"]);
+    assert_eq!(
+        stripped,
+        team.admitted(&merged(pod, json!({ "metadata": { "annotations": null } })))["spec"]
+    );
 
     let other_path = format!("{}-2", team.path);
-    let edited = team.admitted(&merged(again, json!({ "metadata": { "annotations": { PATHS: other_path } } })));
-    assert_eq!(setting(&edited["spec"]["containers"][0], "SECRET_PATHS"), Some(other_path.as_str()));
+    let edited = team.admitted(&merged(
+        again,
+        json!({ "metadata": { "annotations": { PATHS: other_path } } }),
+    ));
+    assert_eq!(
+        setting(&edited["spec"]["containers"][0], "SECRET_PATHS"),
+        Some(other_path.as_str())
+    );
 }
 
 /// Answers every review with the patch in `PATCH`, and ends with its standard input.
@@ -78,16 +112,27 @@ fn containers_that_a_later_webhook_adds_are_injected_and_a_meshs_are_not() {
     let team = team!();
     let authority = Authority::new().unwrap();
     let identity = authority.issue(&[WORKSTATION_ADDRESS.into()]).unwrap();
-    std::fs::write(team.folder.join("later.pem"), identity.certificate + &identity.key).unwrap();
-    let add = |path: &str, name: &str| json!({ "op": "add", "path": path, "value": script(name, PROVE) });
+    std::fs::write(
+        team.folder.join("later.pem"),
+        identity.certificate + &identity.key,
+    )
+    .unwrap();
+    let add =
+        |path: &str, name: &str| json!({ "op": "add", "path": path, "value": script(name, PROVE) });
     let patch = json!([
         add("/spec/initContainers/0", "late-init"),
         add("/spec/containers/0", "istio-proxy"),
         add("/spec/containers/-", "late")
     ]);
-    let mut server =
-        team.with("PATCH", patch.to_string()).with("SERVER", LATER_WEBHOOK).command(r#"python3 -c "$SERVER""#);
-    let mut server = server.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut server = team
+        .with("PATCH", patch.to_string())
+        .with("SERVER", LATER_WEBHOOK)
+        .command(r#"python3 -c "$SERVER""#);
+    let mut server = server
+        .stdin(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
     let webhook = json!({
         "name": "later.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
         "clientConfig": { "url": format!("https://{WORKSTATION_ADDRESS}:9443"), "caBundle": data_encoding::BASE64.encode(authority.pem().as_bytes()) },
@@ -96,13 +141,28 @@ fn containers_that_a_later_webhook_adds_are_injected_and_a_meshs_are_not() {
     });
     team.create(&json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": "MutatingWebhookConfiguration", "metadata": { "name": "zz-later" }, "webhooks": [webhook] }));
     let pod = team.pod(json!({}));
-    cloudtaser_rig::until("the later webhook", || team.dry_run(&pod).stdout.contains("late-init")).unwrap();
+    cloudtaser_rig::until("the later webhook", || {
+        team.dry_run(&pod).stdout.contains("late-init")
+    })
+    .unwrap();
 
     let name = team.complete(&pod);
     let spec = &team.get(&format!("pod {name}"))["spec"];
-    assert_eq!(names(&spec["initContainers"]), ["cloudtaser-init", "late-init"]);
-    for (container, is_served) in [("late-init", true), ("app", true), ("late", true), ("istio-proxy", false)] {
-        assert_eq!(team.output(&name, container) == team.proof(), is_served, "{container}");
+    assert_eq!(
+        names(&spec["initContainers"]),
+        ["cloudtaser-init", "late-init"]
+    );
+    for (container, is_served) in [
+        ("late-init", true),
+        ("app", true),
+        ("late", true),
+        ("istio-proxy", false),
+    ] {
+        assert_eq!(
+            team.output(&name, container) == team.proof(),
+            is_served,
+            "{container}"
+        );
     }
     drop(server.stdin.take());
     server.wait().unwrap();
@@ -113,11 +173,22 @@ fn the_brokers_port_joins_each_meshs_outbound_exclusions() {
     let team = team!();
     let exclusions = |annotations: Value| {
         let admitted = team.admitted(&team.pod_with(annotations));
-        [ISTIO, LINKERD].map(|key| admitted["metadata"]["annotations"][key].as_str().unwrap().to_owned())
+        [ISTIO, LINKERD].map(|key| {
+            admitted["metadata"]["annotations"][key]
+                .as_str()
+                .unwrap()
+                .to_owned()
+        })
     };
     assert_eq!(exclusions(json!({})), ["7843", "7843"]);
-    assert_eq!(exclusions(json!({ ISTIO: "5432, 78430", LINKERD: "25,7843" })), ["5432, 78430,7843", "25,7843"]);
-    team.sh(&format!("kubectl annotate namespace {} {LINKERD}=3306", team.namespace));
+    assert_eq!(
+        exclusions(json!({ ISTIO: "5432, 78430", LINKERD: "25,7843" })),
+        ["5432, 78430,7843", "25,7843"]
+    );
+    team.sh(&format!(
+        "kubectl annotate namespace {} {LINKERD}=3306",
+        team.namespace
+    ));
     assert_eq!(exclusions(json!({})), ["7843", "3306,7843"]);
 }
 
@@ -125,13 +196,23 @@ fn the_brokers_port_joins_each_meshs_outbound_exclusions() {
 fn only_pods_that_opt_in_are_touched_and_only_in_enrolled_namespaces() {
     let team = team!();
     let is_injected = |namespace: &str, pod: Value| {
-        team.feed(&format!("kubectl -n {namespace} create --dry-run=server -o json -f -"), &pod.to_string())
-            .unwrap()
-            .contains("/cloudtaser/wrapper")
+        team.feed(
+            &format!("kubectl -n {namespace} create --dry-run=server -o json -f -"),
+            &pod.to_string(),
+        )
+        .unwrap()
+        .contains("/cloudtaser/wrapper")
     };
     assert!(is_injected(&team.namespace, team.pod(json!({}))));
-    assert!(!is_injected(&team.namespace, team.pod_with(json!({ INJECT: "false" }))));
-    for (namespace, enrolled) in [(unique("plain"), false), (unique("gke"), true), ("kube-system".into(), true)] {
+    assert!(!is_injected(
+        &team.namespace,
+        team.pod_with(json!({ INJECT: "false" }))
+    ));
+    for (namespace, enrolled) in [
+        (unique("plain"), false),
+        (unique("gke"), true),
+        ("kube-system".into(), true),
+    ] {
         team.make_namespace(&namespace, enrolled);
         assert!(!is_injected(&namespace, team.pod(json!({}))), "{namespace}");
     }

@@ -17,7 +17,10 @@ fn a_served_pod_has_no_route_to_the_store_or_the_port() {
     );
     let pod = team.complete(&team.pod_of(json!([script("app", &probe)])));
     let log = team.output(&pod, "app");
-    let reached: String = log.split_inclusive('\n').filter(|line| !line.starts_with("nc:")).collect();
+    let reached: String = log
+        .split_inclusive('\n')
+        .filter(|line| !line.starts_with("nc:"))
+        .collect();
     assert_eq!(reached, format!("{RELAY_ADDRESS}\n{}", team.proof()));
 }
 
@@ -38,38 +41,73 @@ fn the_policy_allows_every_connection_that_the_operator_makes_or_takes() {
     team.sh(&format!("kubectl rollout restart {OPERATOR}"));
     team.wait_for_operator();
     let app = json!({ "name": "app", "image": "lab/busybox:1", "args": ["sh", "-c", "echo at `hostname -i`; exec sleep inf"] });
-    team.create(&merged(team.pod_of(json!([app])), json!({ "metadata": { "name": "served" } })));
+    team.create(&merged(
+        team.pod_of(json!([app])),
+        json!({ "metadata": { "name": "served" } }),
+    ));
     let printed = team.wait_for_log("served -c app", "at 10.88.");
     let wrapper: Ipv4Addr = printed.split_whitespace().last().unwrap().parse().unwrap();
-    let operator =
-        team.sh("kubectl -n cloudtaser-system get pods -o jsonpath={.items[0].status.podIP}").parse().unwrap();
-    let tracked = team.lab.node().unwrap().run("cat /proc/net/nf_conntrack").unwrap();
-    let flows: BTreeSet<_> = tracked.lines().filter_map(|line| flow(line, operator)).collect();
+    let operator = team
+        .sh("kubectl -n cloudtaser-system get pods -o jsonpath={.items[0].status.podIP}")
+        .parse()
+        .unwrap();
+    let tracked = team
+        .lab
+        .node()
+        .unwrap()
+        .run("cat /proc/net/nf_conntrack")
+        .unwrap();
+    let flows: BTreeSet<_> = tracked
+        .lines()
+        .filter_map(|line| flow(line, operator))
+        .collect();
 
-    let policy = team.sh("kubectl -n cloudtaser-system get networkpolicy cloudtaser-operator -o jsonpath={.spec}");
+    let policy = team.sh(
+        "kubectl -n cloudtaser-system get networkpolicy cloudtaser-operator -o jsonpath={.spec}",
+    );
     let policy: Value = serde_json::from_str(&policy).unwrap();
     assert_has!(
-        team.sh("kubectl -n cloudtaser-system get pods -l app.kubernetes.io/name=cloudtaser-operator"),
+        team.sh(
+            "kubectl -n cloudtaser-system get pods -l app.kubernetes.io/name=cloudtaser-operator"
+        ),
         "Running"
     );
-    assert_eq!(policy["podSelector"]["matchLabels"], json!({ "app.kubernetes.io/name": "cloudtaser-operator" }));
+    assert_eq!(
+        policy["podSelector"]["matchLabels"],
+        json!({ "app.kubernetes.io/name": "cloudtaser-operator" })
+    );
     let allows = |flow: &Flow| {
         let fits = |peer: &Value| match peer["ipBlock"]["cidr"].as_str() {
             Some(block) => block == format!("{}/32", flow.peer),
             None => {
                 flow.peer == wrapper
-                    && *peer == json!({ "namespaceSelector": { "matchLabels": { "cloudtaser.io/inject": "true" } } })
+                    && *peer
+                        == json!({ "namespaceSelector": { "matchLabels": { "cloudtaser.io/inject": "true" } } })
             }
         };
-        policy[flow.direction].as_array().unwrap().iter().any(|rule| {
-            let peers = rule[if flow.direction == "egress" { "to" } else { "from" }].as_array();
-            rule["ports"].as_array().unwrap().contains(&json!({ "protocol": flow.protocol, "port": flow.port }))
-                && peers.is_none_or(|peers| peers.iter().any(fits))
-        })
+        policy[flow.direction]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|rule| {
+                let peers = rule[if flow.direction == "egress" {
+                    "to"
+                } else {
+                    "from"
+                }]
+                .as_array();
+                rule["ports"]
+                    .as_array()
+                    .unwrap()
+                    .contains(&json!({ "protocol": flow.protocol, "port": flow.port }))
+                    && peers.is_none_or(|peers| peers.iter().any(fits))
+            })
     };
     assert_eq!(flows.iter().find(|flow| !allows(flow)), None);
-    let kinds: BTreeSet<_> =
-        flows.iter().map(|flow| format!("{} {} {}", flow.direction, flow.protocol, flow.port)).collect();
+    let kinds: BTreeSet<_> = flows
+        .iter()
+        .map(|flow| format!("{} {} {}", flow.direction, flow.protocol, flow.port))
+        .collect();
     let expected = [
         "egress TCP 443",
         "egress TCP 6443",
@@ -78,20 +116,40 @@ fn the_policy_allows_every_connection_that_the_operator_makes_or_takes() {
         "ingress TCP 7843",
         "ingress TCP 9443",
     ];
-    assert_eq!(Vec::from_iter(kinds), expected, "registry, API server, relay, DNS, broker, webhook");
+    assert_eq!(
+        Vec::from_iter(kinds),
+        expected,
+        "registry, API server, relay, DNS, broker, webhook"
+    );
 
-    let made_up =
-        |direction, peer: &str, port| Flow { direction, protocol: "TCP".into(), peer: peer.parse().unwrap(), port };
+    let made_up = |direction, peer: &str, port| Flow {
+        direction,
+        protocol: "TCP".into(),
+        peer: peer.parse().unwrap(),
+        port,
+    };
     assert!(allows(&made_up("egress", DNS_ADDRESS, 53)));
-    assert!(!allows(&made_up("egress", STORE_ADDRESS, 8200)) && !allows(&made_up("ingress", RELAY_ADDRESS, 7843)));
+    assert!(
+        !allows(&made_up("egress", STORE_ADDRESS, 8200))
+            && !allows(&made_up("ingress", RELAY_ADDRESS, 7843))
+    );
 }
 
 /// A line has the first packet's addresses and ports, and then those of the reply.
 fn flow(line: &str, operator: Ipv4Addr) -> Option<Flow> {
-    let field = |name: &str, nth: usize| line.split(' ').filter_map(|word| word.strip_prefix(name)).nth(nth);
-    let (client, server): (Ipv4Addr, Ipv4Addr) = (field("src=", 0)?.parse().ok()?, field("src=", 1)?.parse().ok()?);
-    let (direction, peer) =
-        [(client, ("egress", server)), (server, ("ingress", client))].into_iter().find(|(end, _)| *end == operator)?.1;
+    let field = |name: &str, nth: usize| {
+        line.split(' ')
+            .filter_map(|word| word.strip_prefix(name))
+            .nth(nth)
+    };
+    let (client, server): (Ipv4Addr, Ipv4Addr) = (
+        field("src=", 0)?.parse().ok()?,
+        field("src=", 1)?.parse().ok()?,
+    );
+    let (direction, peer) = [(client, ("egress", server)), (server, ("ingress", client))]
+        .into_iter()
+        .find(|(end, _)| *end == operator)?
+        .1;
     Some(Flow {
         direction,
         protocol: line.split_whitespace().nth(2)?.to_uppercase(),

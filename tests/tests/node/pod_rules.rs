@@ -10,12 +10,23 @@ use crate::support::*;
 #[test]
 fn a_scratch_image_works_under_pod_security_restricted_and_again_after_a_restart() {
     let team = team!();
-    team.sh(&format!("kubectl label namespace {} pod-security.kubernetes.io/enforce=restricted", team.namespace));
+    team.sh(&format!(
+        "kubectl label namespace {} pod-security.kubernetes.io/enforce=restricted",
+        team.namespace
+    ));
     let root = image_root("busybox").unwrap();
-    let program =
-        ["bin/busybox", "usr/bin/busybox"].map(|path| root.join(path)).into_iter().find(|it| it.exists()).unwrap();
+    let program = ["bin/busybox", "usr/bin/busybox"]
+        .map(|path| root.join(path))
+        .into_iter()
+        .find(|it| it.exists())
+        .unwrap();
     let name = format!("{OPEN}/{}/scratch:1", team.namespace);
-    push(&team, &[Image::of_program(&program, "busybox").unwrap()], &name).unwrap();
+    push(
+        &team,
+        &[Image::of_program(&program, "busybox").unwrap()],
+        &name,
+    )
+    .unwrap();
 
     // It fails on its first run, and the restart must bring the secret again.
     let run = "printf %s \"$PW\" | /busybox sha256sum; /busybox id -u; /busybox env | /busybox grep -c CLOUDTASER; \
@@ -32,19 +43,33 @@ fn a_scratch_image_works_under_pod_security_restricted_and_again_after_a_restart
     });
     assert_has!(team.refusal(&team.pod(json!({}))), "violates PodSecurity");
     let pod = team.complete(&team.pod(json!({ "spec": spec })));
-    assert_eq!(team.get(&format!("pod {pod}"))["status"]["containerStatuses"][0]["restartCount"], 1);
-    assert_has!(team.output(&pod, "app"), format!("{}12345\n0\n", team.proof()));
+    assert_eq!(
+        team.get(&format!("pod {pod}"))["status"]["containerStatuses"][0]["restartCount"],
+        1
+    );
+    assert_has!(
+        team.output(&pod, "app"),
+        format!("{}12345\n0\n", team.proof())
+    );
 }
 
 #[test]
 fn the_copy_step_costs_no_quota_and_fits_a_small_limit() {
     let team = team!();
-    let quota =
-        json!({ "limits.cpu": "100m", "limits.memory": "24Mi", "requests.cpu": "100m", "requests.memory": "24Mi" });
+    let quota = json!({ "limits.cpu": "100m", "limits.memory": "24Mi", "requests.cpu": "100m", "requests.memory": "24Mi" });
     team.create(&json!({ "apiVersion": "v1", "kind": "ResourceQuota", "metadata": { "name": "exact" }, "spec": { "hard": quota } }));
-    team.wait(&format!("kubectl -n {} get quota exact -o jsonpath={{.status.used}}", team.namespace), "limits.cpu");
+    team.wait(
+        &format!(
+            "kubectl -n {} get quota exact -o jsonpath={{.status.used}}",
+            team.namespace
+        ),
+        "limits.cpu",
+    );
     let limits = json!({ "cpu": "100m", "memory": "24Mi" });
-    let sized = team.pod_of(json!([merged(script("app", PROVE), json!({ "resources": { "limits": limits } }))]));
+    let sized = team.pod_of(json!([merged(
+        script("app", PROVE),
+        json!({ "resources": { "limits": limits } })
+    )]));
     assert_eq!(team.admitted(&sized)["status"]["qosClass"], "Guaranteed");
     assert_has!(team.refusal(&team.pod(json!({}))), "failed quota");
 
@@ -52,19 +77,31 @@ fn the_copy_step_costs_no_quota_and_fits_a_small_limit() {
     team.create(
         &json!({ "apiVersion": "v1", "kind": "LimitRange", "metadata": { "name": "defaults" }, "spec": range }),
     );
-    cloudtaser_rig::until("the defaults", || team.dry_run(&team.pod(json!({}))).status == Some(0)).unwrap();
+    cloudtaser_rig::until("the defaults", || {
+        team.dry_run(&team.pod(json!({}))).status == Some(0)
+    })
+    .unwrap();
     team.is_served();
 }
 
 #[test]
 fn a_pod_that_runs_as_root_keeps_its_class_and_has_no_sidecar() {
     let team = team!();
-    let pod = team.complete(&team.pod(json!({ "spec": { "securityContext": { "runAsUser": 0 } } })));
+    let pod =
+        team.complete(&team.pod(json!({ "spec": { "securityContext": { "runAsUser": 0 } } })));
     let pod = team.get(&format!("pod {pod}"));
     assert_eq!(
-        (&pod["status"]["qosClass"], pod["spec"]["containers"].as_array().unwrap().len()),
+        (
+            &pod["status"]["qosClass"],
+            pod["spec"]["containers"].as_array().unwrap().len()
+        ),
         (&json!("BestEffort"), 1)
     );
-    let volume = pod["spec"]["volumes"].as_array().unwrap().iter().find(|it| it["name"] == "cloudtaser").unwrap();
+    let volume = pod["spec"]["volumes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["name"] == "cloudtaser")
+        .unwrap();
     assert_eq!(volume["emptyDir"]["medium"], "Memory");
 }

@@ -7,11 +7,17 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn image(platform: &str, word: &str) -> Image {
-    Image { platform: platform.into(), ..busybox(json!({ "Entrypoint": ["echo", word] })).unwrap() }
+    Image {
+        platform: platform.into(),
+        ..busybox(json!({ "Entrypoint": ["echo", word] })).unwrap()
+    }
 }
 
 fn pod(team: &Team, image: &str, spec: Value) -> Value {
-    merged(team.pod_of(json!([{ "name": "app", "image": image }])), json!({ "spec": spec }))
+    merged(
+        team.pod_of(json!([{ "name": "app", "image": image }])),
+        json!({ "spec": spec }),
+    )
 }
 
 fn word_of(team: &Team, pod: &Value) -> Value {
@@ -20,8 +26,11 @@ fn word_of(team: &Team, pod: &Value) -> Value {
 
 fn pull_secret(team: &Team, namespace: &str, name: &str, registry: &str, credentials: &str) {
     let (user, password) = credentials.split_once(':').unwrap();
-    let options = format!("--docker-server {registry} --docker-username {user} --docker-password {password}");
-    team.sh(&format!("kubectl -n {namespace} create secret docker-registry {name} {options}"));
+    let options =
+        format!("--docker-server {registry} --docker-username {user} --docker-password {password}");
+    team.sh(&format!(
+        "kubectl -n {namespace} create secret docker-registry {name} {options}"
+    ));
 }
 
 #[test]
@@ -29,7 +38,11 @@ fn the_pod_runs_the_image_that_was_inspected_and_a_moved_tag_is_seen() {
     let team = team!();
     let name = format!("{OPEN}/{}/app:1", team.namespace);
     push(&team, &[image(&host_platform(), "first")], &name).unwrap();
-    let waiting = pod(&team, &name, json!({ "schedulingGates": [{ "name": "wait" }] }));
+    let waiting = pod(
+        &team,
+        &name,
+        json!({ "schedulingGates": [{ "name": "wait" }] }),
+    );
     team.create(&waiting);
     push(
         &team,
@@ -56,11 +69,17 @@ fn the_pod_runs_the_image_that_was_inspected_and_a_moved_tag_is_seen() {
 #[test]
 fn with_a_command_there_is_no_look_up_and_without_one_the_fix_is_named() {
     let team = team!();
-    for (name, cause) in
-        [(format!("{OPEN}/absent:1"), "has no such image"), ("nowhere.lab/app:1".into(), "cannot reach nowhere.lab")]
-    {
-        assert_has!(team.refusal(&pod(&team, &name, json!({}))), cause, "set the container's `command`");
-        let with_command = team.admitted(&team.pod_of(json!([{ "name": "app", "image": name, "command": ["run"] }])));
+    for (name, cause) in [
+        (format!("{OPEN}/absent:1"), "has no such image"),
+        ("nowhere.lab/app:1".into(), "cannot reach nowhere.lab"),
+    ] {
+        assert_has!(
+            team.refusal(&pod(&team, &name, json!({}))),
+            cause,
+            "set the container's `command`"
+        );
+        let with_command = team
+            .admitted(&team.pod_of(json!([{ "name": "app", "image": name, "command": ["run"] }])));
         assert_eq!(with_command["spec"]["containers"][0]["image"], name);
     }
     // The registry's certificate does not name its address.
@@ -79,49 +98,101 @@ fn with_a_command_there_is_no_look_up_and_without_one_the_fix_is_named() {
 fn each_pull_secret_is_tried_and_the_service_accounts_too() {
     let team = team!();
     let repository = format!("{}/app:1", team.namespace);
-    push(&team, &[image(&host_platform(), "private")], &format!("{PRIVATE}/{repository}")).unwrap();
+    push(
+        &team,
+        &[image(&host_platform(), "private")],
+        &format!("{PRIVATE}/{repository}"),
+    )
+    .unwrap();
     let secrets = |names: &[&str]| json!({ "imagePullSecrets": names.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>() });
     for registry in [PRIVATE, WITH_TOKENS] {
-        let (name, wrong, right) =
-            (format!("{registry}/{repository}"), format!("wrong-{registry}"), format!("right-{registry}"));
+        let (name, wrong, right) = (
+            format!("{registry}/{repository}"),
+            format!("wrong-{registry}"),
+            format!("right-{registry}"),
+        );
         pull_secret(&team, &team.namespace, &wrong, registry, "lab:outdated");
         pull_secret(&team, &team.namespace, &right, registry, CREDENTIALS);
         let refusal = team.refusal(&pod(&team, &name, secrets(&[&wrong, "absent"])));
-        assert_has!(refusal, "credentials tried: 1", "the pull secret absent does not exist");
-        assert_eq!(word_of(&team, &pod(&team, &name, secrets(&[&wrong, &right]))), "private");
+        assert_has!(
+            refusal,
+            "credentials tried: 1",
+            "the pull secret absent does not exist"
+        );
+        assert_eq!(
+            word_of(&team, &pod(&team, &name, secrets(&[&wrong, &right]))),
+            "private"
+        );
         team.refusal(&pod(&team, &name, json!({})));
     }
     let name = format!("{PRIVATE}/{repository}");
-    let ran = team.complete(&pod(&team, &name, secrets(&["wrong-private.lab", "right-private.lab"])));
+    let ran = team.complete(&pod(
+        &team,
+        &name,
+        secrets(&["wrong-private.lab", "right-private.lab"]),
+    ));
     assert_eq!(team.output(&ran, "app"), "private\n");
 
-    team.kubectl(&format!("patch serviceaccount default -p '{}'", secrets(&["right-private.lab"])));
-    assert_eq!(word_of(&team, &pod(&team, &name, secrets(&["wrong-private.lab"]))), "private");
+    team.kubectl(&format!(
+        "patch serviceaccount default -p '{}'",
+        secrets(&["right-private.lab"])
+    ));
+    assert_eq!(
+        word_of(&team, &pod(&team, &name, secrets(&["wrong-private.lab"]))),
+        "private"
+    );
 }
 
 #[test]
 fn an_index_is_read_for_the_platform_that_the_pod_can_run_on() {
     let team = team!();
-    let (both, foreign) = (format!("{OPEN}/{}/both:1", team.namespace), format!("{OPEN}/{}/foreign:1", team.namespace));
+    let (both, foreign) = (
+        format!("{OPEN}/{}/both:1", team.namespace),
+        format!("{OPEN}/{}/foreign:1", team.namespace),
+    );
     push(
         &team,
-        &[image("linux/s390x", "theirs"), image("unknown/unknown", "attestation"), image(&host_platform(), "ours")],
+        &[
+            image("linux/s390x", "theirs"),
+            image("unknown/unknown", "attestation"),
+            image(&host_platform(), "ours"),
+        ],
         &both,
     )
     .unwrap();
-    push(&team, &[image("linux/s390x", "theirs"), image("unknown/unknown", "attestation")], &foreign).unwrap();
+    push(
+        &team,
+        &[
+            image("linux/s390x", "theirs"),
+            image("unknown/unknown", "attestation"),
+        ],
+        &foreign,
+    )
+    .unwrap();
     assert_eq!(word_of(&team, &pod(&team, &both, json!({}))), "ours");
     assert_eq!(word_of(&team, &pod(&team, &foreign, json!({}))), "theirs");
-    assert_has!(team.dry_run(&pod(&team, &foreign, json!({}))).stderr, "Warning", "only for linux/s390x");
+    assert_has!(
+        team.dry_run(&pod(&team, &foreign, json!({}))).stderr,
+        "Warning",
+        "only for linux/s390x"
+    );
 
     let term = json!({ "matchExpressions": [{ "key": "kubernetes.io/arch", "operator": "In", "values": ["s390x", "ppc64le"] }] });
     let affinity = json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": [term] } } });
     for (spec, named) in [
-        (json!({ "nodeSelector": { "kubernetes.io/arch": "s390x" } }), "s390x"),
+        (
+            json!({ "nodeSelector": { "kubernetes.io/arch": "s390x" } }),
+            "s390x",
+        ),
         (json!({ "affinity": affinity }), "s390x|ppc64le"),
         (json!({ "os": { "name": "windows" } }), "windows"),
     ] {
-        assert_has!(team.refusal(&pod(&team, &both, spec)), "a platform that has no wrapper", named, host_platform());
+        assert_has!(
+            team.refusal(&pod(&team, &both, spec)),
+            "a platform that has no wrapper",
+            named,
+            host_platform()
+        );
     }
 }
 
@@ -144,7 +215,10 @@ fn the_wrapper_can_be_private_and_the_operator_can_have_credentials_of_its_own()
     assert_eq!(word_of(&team, &pod(&team, &name, json!({}))), "private");
 
     team.create(&team.pod(json!({})));
-    team.wait(&format!("kubectl -n {} get events", team.namespace), "Failed to pull image");
+    team.wait(
+        &format!("kubectl -n {} get events", team.namespace),
+        "Failed to pull image",
+    );
     pull_secret(&team, &team.namespace, &secret, PRIVATE, CREDENTIALS);
     team.is_served();
 }

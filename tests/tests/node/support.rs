@@ -83,17 +83,28 @@ impl Deref for Team {
 
 impl Team {
     pub fn sharing() -> Self {
-        Self::new(Turn::Shared(TURN.read().unwrap_or_else(PoisonError::into_inner)))
+        Self::new(Turn::Shared(
+            TURN.read().unwrap_or_else(PoisonError::into_inner),
+        ))
     }
 
     pub fn alone() -> Self {
-        Self::new(Turn::Alone(TURN.write().unwrap_or_else(PoisonError::into_inner)))
+        Self::new(Turn::Alone(
+            TURN.write().unwrap_or_else(PoisonError::into_inner),
+        ))
     }
 
     fn new(turn: Turn) -> Self {
         let (lab, namespace, canary) = (&LAB.0, unique("team"), unique("canary"));
         let shell = lab.workstation().unwrap().with("CHART", CHART);
-        let team = Self { lab, path: format!("secret/data/{namespace}/db"), namespace, canary, shell, turn };
+        let team = Self {
+            lab,
+            path: format!("secret/data/{namespace}/db"),
+            namespace,
+            canary,
+            shell,
+            turn,
+        };
         team.make_namespace(&team.namespace, true);
         team.put("db", json!({ "PW": team.canary }));
         team.grant(&format!("secret/data/{}/*", team.namespace));
@@ -102,20 +113,34 @@ impl Team {
 
     pub fn grant(&self, path: &str) {
         let mode = if is_direct_run() { "--direct" } else { "" };
-        self.sh(&format!("cloudtaser-cli source grant {mode} lab {}/default '{path}'", self.namespace));
+        self.sh(&format!(
+            "cloudtaser-cli source grant {mode} lab {}/default '{path}'",
+            self.namespace
+        ));
     }
 
     pub fn make_namespace(&self, name: &str, enrolled: bool) {
-        let labels = if enrolled { json!({ "cloudtaser.io/inject": "true" }) } else { json!({}) };
-        let namespace =
-            json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": labels } });
-        self.feed("kubectl apply -f -", &namespace.to_string()).unwrap();
-        self.wait(&format!("kubectl -n {name} get serviceaccount default"), "default");
+        let labels = if enrolled {
+            json!({ "cloudtaser.io/inject": "true" })
+        } else {
+            json!({})
+        };
+        let namespace = json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name, "labels": labels } });
+        self.feed("kubectl apply -f -", &namespace.to_string())
+            .unwrap();
+        self.wait(
+            &format!("kubectl -n {name} get serviceaccount default"),
+            "default",
+        );
     }
 
     pub fn put(&self, name: &str, fields: Value) -> String {
         let path = format!("secret/data/{}/{name}", self.namespace);
-        self.feed(&format!("bao write {path} -"), &json!({ "data": fields }).to_string()).unwrap();
+        self.feed(
+            &format!("bao write {path} -"),
+            &json!({ "data": fields }).to_string(),
+        )
+        .unwrap();
         path
     }
 
@@ -126,7 +151,8 @@ impl Team {
 
     /// kubectl in the team's namespace.
     pub fn try_kubectl(&self, words: &str, input: &str) -> Ran {
-        self.attempt(&format!("kubectl -n {} {words}", self.namespace), input).unwrap()
+        self.attempt(&format!("kubectl -n {} {words}", self.namespace), input)
+            .unwrap()
     }
 
     #[track_caller]
@@ -138,7 +164,9 @@ impl Team {
     #[track_caller]
     pub fn output(&self, pod: &str, container: &str) -> String {
         let log = without_score(&self.kubectl(&format!("logs {pod} -c {container}")));
-        log.split_inclusive('\n').filter(|line| !line.starts_with("[cloudtaser-wrapper] retrying")).collect()
+        log.split_inclusive('\n')
+            .filter(|line| !line.starts_with("[cloudtaser-wrapper] retrying"))
+            .collect()
     }
 
     pub fn get(&self, object: &str) -> Value {
@@ -187,7 +215,10 @@ impl Team {
         // Each attempt starts a program, so the pause leaves the cores to the lab.
         match eventually_within(PATIENCE, Duration::from_millis(400), what, attempt) {
             Ok(found) => found,
-            Err(error) => panic!("{error:#}\n{}", self.try_kubectl("get pods,events", "").stdout),
+            Err(error) => panic!(
+                "{error:#}\n{}",
+                self.try_kubectl("get pods,events", "").stdout
+            ),
         }
     }
 
@@ -201,7 +232,13 @@ impl Team {
     pub fn complete(&self, pod: &Value) -> String {
         self.create(pod);
         let name = pod["metadata"]["name"].as_str().unwrap();
-        self.wait(&format!("kubectl -n {} get pod {name} -o jsonpath={{.status.phase}}", self.namespace), "Succeeded");
+        self.wait(
+            &format!(
+                "kubectl -n {} get pod {name} -o jsonpath={{.status.phase}}",
+                self.namespace
+            ),
+            "Succeeded",
+        );
         name.into()
     }
 
@@ -219,7 +256,10 @@ impl Team {
     /// Waits until `target why` says this about the pod.
     #[track_caller]
     pub fn why(&self, pod: &str, cause: &str) -> String {
-        self.wait(&format!("cloudtaser-cli target why {pod} -n {}", self.namespace), cause)
+        self.wait(
+            &format!("cloudtaser-cli target why {pod} -n {}", self.namespace),
+            cause,
+        )
     }
 
     /// An annotated pod whose one container runs [`PROVE`], with `changes` merged in.
@@ -255,7 +295,10 @@ impl Team {
         self.sh(&format!("kubectl rollout status {OPERATOR} --timeout 90s"));
         let leaving = "kubectl -n cloudtaser-system get pods -o jsonpath='[{.items[*].metadata.deletionTimestamp}]'";
         self.wait(leaving, "[]");
-        eventually("admission", || ensure_admitted(self.dry_run(&self.pod(json!({}))))).unwrap();
+        eventually("admission", || {
+            ensure_admitted(self.dry_run(&self.pod(json!({}))))
+        })
+        .unwrap();
     }
 }
 
@@ -268,7 +311,9 @@ impl Drop for Team {
     fn drop(&mut self) {
         if let Turn::Alone(_) = self.turn {
             use cloudtaser_rig::lab::Part::{Port, Relay, Store};
-            [Store, Relay, Port].into_iter().for_each(|part| self.lab.start(part).unwrap());
+            [Store, Relay, Port]
+                .into_iter()
+                .for_each(|part| self.lab.start(part).unwrap());
             self.upgrade("");
             self.lab.close_the_route_to_the_store().unwrap();
         }
@@ -286,12 +331,18 @@ pub fn script(name: &str, script: &str) -> Value {
 
 /// A JSON merge patch.
 pub fn merged(mut base: Value, changes: Value) -> Value {
-    let Value::Object(changes) = changes else { return changes };
+    let Value::Object(changes) = changes else {
+        return changes;
+    };
     if !base.is_object() {
         base = json!({});
     }
     for (key, change) in changes {
-        let before = base.as_object_mut().unwrap().remove(&key).unwrap_or_default();
+        let before = base
+            .as_object_mut()
+            .unwrap()
+            .remove(&key)
+            .unwrap_or_default();
         if !change.is_null() {
             base[key] = merged(before, change);
         }
@@ -303,17 +354,24 @@ pub fn merged(mut base: Value, changes: Value) -> Value {
 pub fn workload(kind: &str, pod: &Value) -> Value {
     let name = kind.to_lowercase();
     let labels = json!({ "app": name });
-    let restart = if kind.ends_with("Job") { "Never" } else { "Always" };
+    let restart = if kind.ends_with("Job") {
+        "Never"
+    } else {
+        "Always"
+    };
     let metadata = json!({ "labels": labels, "annotations": pod["metadata"]["annotations"] });
-    let template =
-        json!({ "metadata": metadata, "spec": merged(pod["spec"].clone(), json!({ "restartPolicy": restart })) });
+    let template = json!({ "metadata": metadata, "spec": merged(pod["spec"].clone(), json!({ "restartPolicy": restart })) });
     let (version, spec) = match kind {
         "Job" => ("batch/v1", json!({ "template": template })),
-        "CronJob" => {
-            ("batch/v1", json!({ "schedule": "* * * * *", "jobTemplate": { "spec": { "template": template } } }))
-        }
+        "CronJob" => (
+            "batch/v1",
+            json!({ "schedule": "* * * * *", "jobTemplate": { "spec": { "template": template } } }),
+        ),
         "ReplicationController" => ("v1", json!({ "selector": labels, "template": template })),
-        _ => ("apps/v1", json!({ "selector": { "matchLabels": labels }, "template": template })),
+        _ => (
+            "apps/v1",
+            json!({ "selector": { "matchLabels": labels }, "template": template }),
+        ),
     };
     json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name }, "spec": spec })
 }
@@ -324,6 +382,9 @@ pub fn config(name: &str, spec: Value) -> Value {
 
 /// A wrapper's setting in an admitted container.
 pub fn setting<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
-    let variable = container["env"].as_array()?.iter().find(|it| it["name"] == format!("CLOUDTASER_WRAPPER_{name}"))?;
+    let variable = container["env"]
+        .as_array()?
+        .iter()
+        .find(|it| it["name"] == format!("CLOUDTASER_WRAPPER_{name}"))?;
     Some(variable["value"].as_str().unwrap_or_default())
 }

@@ -8,10 +8,20 @@ use crate::support::*;
 #[test]
 fn every_kind_of_controller_is_served_inline_and_by_config() {
     let team = team!();
-    team.put("shared", json!({ "db_password": team.canary, "other": "x" }));
+    team.put(
+        "shared",
+        json!({ "db_password": team.canary, "other": "x" }),
+    );
     let paths = [format!("secret/data/{}/shared", team.namespace)];
     let container = |name: &str, kind: &str| {
-        script(name, &if kind.ends_with("Job") { PROVE.into() } else { format!("{PROVE}; exec sleep inf") })
+        script(
+            name,
+            &if kind.ends_with("Job") {
+                PROVE.into()
+            } else {
+                format!("{PROVE}; exec sleep inf")
+            },
+        )
     };
     let kinds = ["Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"];
     team.create(&config(
@@ -27,11 +37,22 @@ fn every_kind_of_controller_is_served_inline_and_by_config() {
             &team.pod(json!({ "metadata": { "annotations": inline }, "spec": { "containers": containers } })),
         ));
     }
-    for (kind, container) in kinds.iter().flat_map(|kind| [(kind, "configured"), (kind, "inline")]) {
-        team.wait_for_log(&format!("-l app={} -c {container} --tail -1", kind.to_lowercase()), &team.proof());
+    for (kind, container) in kinds
+        .iter()
+        .flat_map(|kind| [(kind, "configured"), (kind, "inline")])
+    {
+        team.wait_for_log(
+            &format!("-l app={} -c {container} --tail -1", kind.to_lowercase()),
+            &team.proof(),
+        );
     }
     team.kubectl("wait --for condition=Complete job/job --timeout 90s");
-    assert_has!(team.kubectl("get cloudtaserconfigs"), "PATHS", paths[0], "True");
+    assert_has!(
+        team.kubectl("get cloudtaserconfigs"),
+        "PATHS",
+        paths[0],
+        "True"
+    );
 }
 
 #[test]
@@ -39,7 +60,10 @@ fn init_containers_and_sidecars_are_served_and_each_container_gets_only_its_own(
     let team = team!();
     let shipper_path = team.put("logs", json!({ "LOG_KEY": "for-logs" }));
     let report = "echo pw=${PW:+set} key=$LOG_KEY; ls -d /cloudtaser* 2>/dev/null; true";
-    let sidecar = merged(script("sidecar", &format!("{report}; exec sleep inf")), json!({ "restartPolicy": "Always" }));
+    let sidecar = merged(
+        script("sidecar", &format!("{report}; exec sleep inf")),
+        json!({ "restartPolicy": "Always" }),
+    );
     let annotations = json!({ CONTAINERS: "migrate, sidecar,app,shipper", format!("{PATHS}.shipper"): shipper_path });
     // The sidecar needs a moment to speak before the pod's end stops it.
     let app = script("app", &format!("{report}; exec sleep inf"));
@@ -47,7 +71,8 @@ fn init_containers_and_sidecars_are_served_and_each_container_gets_only_its_own(
         "initContainers": [script("migrate", report), sidecar],
         "containers": [app, script("shipper", report), script("unlisted", report)],
     });
-    let pod = team.pod(json!({ "metadata": { "name": "many", "annotations": annotations }, "spec": spec }));
+    let pod = team
+        .pod(json!({ "metadata": { "name": "many", "annotations": annotations }, "spec": spec }));
     team.create(&pod);
     for (container, expected) in [
         ("migrate", "pw=set key=\n"),
@@ -57,9 +82,16 @@ fn init_containers_and_sidecars_are_served_and_each_container_gets_only_its_own(
     ] {
         team.wait_for_log(&format!("many -c {container}"), expected);
     }
-    assert_eq!(team.wait_for_log("many -c unlisted", "pw="), "pw= key=\n", "it has neither wrapper nor token");
+    assert_eq!(
+        team.wait_for_log("many -c unlisted", "pw="),
+        "pw= key=\n",
+        "it has neither wrapper nor token"
+    );
     let records = team.sh(r#"cat "$CLOUDTASER_LAB_AUDIT""#);
-    assert_eq!(records.contains(r#""container":"shipper","image":"lab/busybox:1""#), !is_direct_run());
+    assert_eq!(
+        records.contains(r#""container":"shipper","image":"lab/busybox:1""#),
+        !is_direct_run()
+    );
 }
 
 /// As the official images do, each has an entrypoint script that takes its password from the environment.
@@ -94,19 +126,34 @@ fn nginx_and_postgresql_run_unmodified_and_no_value_rests_anywhere() {
     let path = "PATH=/usr/lib/postgresql/current/bin:/usr/sbin:/bin";
     let mut image = from_packages("servers", SERVER_FILES, json!({})).unwrap();
     for (name, entrypoint, cmd, stop) in [
-        ("nginx", "/start-nginx", json!(["nginx", "-g", "daemon off;"]), "SIGQUIT"),
-        ("postgres", "/start-postgres", json!(["postgres", "-D", "/tmp/data", "-h", "*", "-k", "/tmp"]), "SIGINT"),
+        (
+            "nginx",
+            "/start-nginx",
+            json!(["nginx", "-g", "daemon off;"]),
+            "SIGQUIT",
+        ),
+        (
+            "postgres",
+            "/start-postgres",
+            json!(["postgres", "-D", "/tmp/data", "-h", "*", "-k", "/tmp"]),
+            "SIGINT",
+        ),
     ] {
-        image.config =
-            json!({ "Entrypoint": [entrypoint], "Cmd": cmd, "Env": [path], "User": "999", "StopSignal": stop });
-        push(&team, std::slice::from_ref(&image), &format!("{OPEN}/debian/servers:{name}")).unwrap();
+        image.config = json!({ "Entrypoint": [entrypoint], "Cmd": cmd, "Env": [path], "User": "999", "StopSignal": stop });
+        push(
+            &team,
+            std::slice::from_ref(&image),
+            &format!("{OPEN}/debian/servers:{name}"),
+        )
+        .unwrap();
     }
-    for (name, variable, port) in [("nginx", "SITE_PASSWORD", 8080), ("postgres", "POSTGRES_PASSWORD", 5432)] {
+    for (name, variable, port) in [
+        ("nginx", "SITE_PASSWORD", 8080),
+        ("postgres", "POSTGRES_PASSWORD", 5432),
+    ] {
         let probe = json!({ "tcpSocket": { "port": port }, "periodSeconds": 1 });
-        let container =
-            json!({ "name": name, "image": format!("{OPEN}/debian/servers:{name}"), "readinessProbe": probe });
-        let metadata =
-            json!({ "name": name, "labels": { "app": name }, "annotations": { ENV_MAP: format!("PW={variable}") } });
+        let container = json!({ "name": name, "image": format!("{OPEN}/debian/servers:{name}"), "readinessProbe": probe });
+        let metadata = json!({ "name": name, "labels": { "app": name }, "annotations": { ENV_MAP: format!("PW={variable}") } });
         team.create(&team.pod(
             json!({ "metadata": metadata, "spec": { "containers": [container], "terminationGracePeriodSeconds": 90 } }),
         ));
@@ -118,15 +165,28 @@ fn nginx_and_postgresql_run_unmodified_and_no_value_rests_anywhere() {
         ask() { { printf 'GET / HTTP/1.0\r\nAuthorization: Basic %s\r\n\r\n' "`printf user:%s "$1" | base64`"; sleep 1; } | nc nginx 8080; }
         until ask "$PGPASSWORD" | grep welcome; do sleep 0.5; done
         ask wrong | head -1; exec sleep inf"#;
-    let client = merged(script("client", query), json!({ "image": format!("{OPEN}/debian/servers:postgres") }));
+    let client = merged(
+        script("client", query),
+        json!({ "image": format!("{OPEN}/debian/servers:postgres") }),
+    );
     team.create(&team.pod(json!({ "metadata": { "name": "client", "annotations": { ENV_MAP: "PW=PGPASSWORD" } }, "spec": { "containers": [client] } })));
-    assert_has!(team.wait_for_log("client -c client", "401"), "logged in", "password authentication failed", "welcome");
+    assert_has!(
+        team.wait_for_log("client -c client", "401"),
+        "logged in",
+        "password authentication failed",
+        "welcome"
+    );
 
     // A plain variable shows that the search covers etcd, the runtime's records and the logs.
     let plain = unique("plain");
-    let control =
-        merged(script("app", "echo $PLAIN; exec sleep inf"), json!({ "env": [{ "name": "PLAIN", "value": plain }] }));
-    team.create(&team.pod(json!({ "metadata": { "name": "control" }, "spec": { "containers": [control] } })));
+    let control = merged(
+        script("app", "echo $PLAIN; exec sleep inf"),
+        json!({ "env": [{ "name": "PLAIN", "value": plain }] }),
+    );
+    team.create(
+        &team
+            .pod(json!({ "metadata": { "name": "control" }, "spec": { "containers": [control] } })),
+    );
     team.wait_for_log("control -c app", &plain);
     let node = team.lab.node().unwrap().with("LAB", &team.lab.folder);
     let search = r#"grep -rlsF -D skip --exclude-dir=rootfs -f - "$LAB" /run /var/lib/cni /var/lib/containerd /var/lib/kubelet /var/log"#;
@@ -139,7 +199,11 @@ fn nginx_and_postgresql_run_unmodified_and_no_value_rests_anywhere() {
     );
     assert_eq!(node.attempt(search, &team.canary).unwrap().stdout, "");
     assert_eq!(files_with(&team.lab.folder, &team.canary), [""; 0]);
-    assert!(!team.sh("kubectl get all,events,secrets,configmaps,cloudtaser -A -o yaml").contains(&team.canary));
+    assert!(
+        !team
+            .sh("kubectl get all,events,secrets,configmaps,cloudtaser -A -o yaml")
+            .contains(&team.canary)
+    );
 
     // Each image's own stop signal reaches its server, long before the grace period ends.
     team.kubectl("delete pod nginx postgres --timeout 60s");

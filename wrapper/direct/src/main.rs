@@ -24,7 +24,9 @@ fn main() -> ExitCode {
 fn run(errand: &Errand<'_>) -> Result<Outcome, Refusal> {
     let visit = Visit::new(errand)?;
     match errand.request.purpose() {
-        Purpose::Start | Purpose::Reread | Purpose::Replace => visit.deliver().map(Outcome::Delivery),
+        Purpose::Start | Purpose::Reread | Purpose::Replace => {
+            visit.deliver().map(Outcome::Delivery)
+        }
         Purpose::Watch => visit.watch().map(Outcome::Notice),
         Purpose::Renew => visit.renew(false).map(Outcome::Notice),
         Purpose::RenewToTheEnd => visit.renew(true).map(Outcome::Notice),

@@ -22,27 +22,53 @@ impl<'a> Visit<'a> {
     pub fn new(errand: &'a Errand<'a>) -> Result<Self, Refusal> {
         let workload: Workload = errand.workload.parse().map_err(malformed)?;
         // One store's token is never shown to another. A Port's ticket, from before the mode was changed, does not open.
-        let opened = |given: &Secret| Ticket::decode(given.expose()).ok().filter(|it| it.store == errand.address);
-        let ticket = errand.request.ticket.as_ref().map_or(Some(Ticket::default()), opened);
+        let opened = |given: &Secret| {
+            Ticket::decode(given.expose())
+                .ok()
+                .filter(|it| it.store == errand.address)
+        };
+        let ticket = errand
+            .request
+            .ticket
+            .as_ref()
+            .map_or(Some(Ticket::default()), opened);
         Ok(Self {
             errand,
-            ticket: ticket.ok_or_else(|| Reason::TicketDead.refuse("the ticket is for another store", ""))?,
+            ticket: ticket
+                .ok_or_else(|| Reason::TicketDead.refuse("the ticket is for another store", ""))?,
             mount: errand.store.auth_path.parse().map_err(malformed)?,
-            role: errand.request.role.parse().unwrap_or_else(|_| workload.default_role()),
+            role: errand
+                .request
+                .role
+                .parse()
+                .unwrap_or_else(|_| workload.default_role()),
             workload,
         })
     }
 
-    pub fn at_the_store<T>(&self, work: impl AsyncFnOnce(&Store) -> Result<T, Refusal>) -> Result<T, Refusal> {
+    pub fn at_the_store<T>(
+        &self,
+        work: impl AsyncFnOnce(&Store) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         at_the_store(self.errand.store, self.errand.address, work)
     }
 
     pub fn kept(&self, ticket: Ticket) -> Secret {
-        Ticket { store: self.errand.address.into(), ..ticket }.encode_to_vec().into()
+        Ticket {
+            store: self.errand.address.into(),
+            ..ticket
+        }
+        .encode_to_vec()
+        .into()
     }
 
     pub async fn log_in(&self, store: &Store, paths: &[SecretPath]) -> Result<Token, Refusal> {
-        let Self { mount, workload, role, .. } = self;
+        let Self {
+            mount,
+            workload,
+            role,
+            ..
+        } = self;
         store.login_as_pod(mount, role, &(self.errand.pod_token)()?).await.map_err(|error| match error {
             // A network fault between the two is a 403 as well.
             LoginError::Store(StoreError::Denied) => Reason::StoreUnavailable.refuse(
@@ -61,17 +87,36 @@ impl<'a> Visit<'a> {
             let token = self.log_in(store, &selection.all_paths()).await?;
             let (mount, workload, role) = (&self.mount, &self.workload, &self.role);
             let remedy = &|paths: &[_]| remedy(mount, workload, role, paths);
-            let reader = Reader { store, request, selection, workload, remedy, word_fault: direct::fault };
-            let read =
-                reader.read(&[Login { token: token.clone(), shared_role: None, paths: selection.all_paths() }]).await;
-            let read = read.and_then(|read| marks::check_not_stale(&read.marks, &self.ticket.marks).map(|()| read));
+            let reader = Reader {
+                store,
+                request,
+                selection,
+                workload,
+                remedy,
+                word_fault: direct::fault,
+            };
+            let read = reader
+                .read(&[Login {
+                    token: token.clone(),
+                    shared_role: None,
+                    paths: selection.all_paths(),
+                }])
+                .await;
+            let read = read.and_then(|read| {
+                marks::check_not_stale(&read.marks, &self.ticket.marks).map(|()| read)
+            });
             if !read.as_ref().is_ok_and(|read| !read.leases.is_empty()) {
                 // Otherwise it lapses after its period.
                 _ = store.revoke(&token).await;
             }
             let (delivery, to_watch, to_renew) = read?.into_delivery(request, store);
-            let [watch_ticket, lease_ticket] = [to_watch, to_renew].map(|ticket| Some(self.kept(ticket?)));
-            Ok(Delivery { watch_ticket, lease_ticket, ..delivery })
+            let [watch_ticket, lease_ticket] =
+                [to_watch, to_renew].map(|ticket| Some(self.kept(ticket?)));
+            Ok(Delivery {
+                watch_ticket,
+                lease_ticket,
+                ..delivery
+            })
         })
     }
 
@@ -81,7 +126,12 @@ impl<'a> Visit<'a> {
 }
 
 fn remedy(mount: &AuthPath, workload: &Workload, role: &RoleName, paths: &[SecretPath]) -> String {
-    grant_command(&format!("--direct --auth-path {mount} {}", mount.cluster()), workload, role, paths)
+    grant_command(
+        &format!("--direct --auth-path {mount} {}", mount.cluster()),
+        workload,
+        role,
+        paths,
+    )
 }
 
 /// The runtime goes with the client, and with it every connection.
@@ -90,7 +140,10 @@ pub fn at_the_store<T>(
     address: &str,
     work: impl AsyncFnOnce(&Store) -> Result<T, Refusal>,
 ) -> Result<T, Refusal> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(malformed)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(malformed)?;
     let store = direct::connect(settings, address)?;
     let outcome = runtime.block_on(Box::pin(work(&store)));
     // A look-up that is never answered must not hold the result back.

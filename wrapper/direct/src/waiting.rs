@@ -24,27 +24,58 @@ static POLLING: Mutex<Option<(Token, DirectStore, String)>> = Mutex::new(None);
 
 /// If the store does not answer in time, the token lapses after its period.
 pub fn end_polling() {
-    let Some((token, store, address)) = POLLING.lock().unwrap_or_else(PoisonError::into_inner).take() else { return };
+    let Some((token, store, address)) = POLLING
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .take()
+    else {
+        return;
+    };
     let (revoked, done) = mpsc::sync_channel(1);
-    _ = thread::Builder::new()
-        .spawn(move || revoked.send(at_the_store(&store, &address, async |store| revoke(store, &token).await)).is_ok());
+    _ = thread::Builder::new().spawn(move || {
+        revoked
+            .send(at_the_store(&store, &address, async |store| {
+                revoke(store, &token).await
+            }))
+            .is_ok()
+    });
     _ = done.recv_timeout(LAST_REVOCATION_TIME);
 }
 
 impl Visit<'_> {
     pub fn watch(&self) -> Result<Notice, Refusal> {
-        let (interval, started) = (Duration::from_secs(self.errand.store.poll_seconds.max(1).into()), Instant::now());
-        let (mut trackers, mut token) = (Vec::from_iter(self.ticket.marks.iter().cloned().map(Tracker::new)), None);
+        let (interval, started) = (
+            Duration::from_secs(self.errand.store.poll_seconds.max(1).into()),
+            Instant::now(),
+        );
+        let (mut trackers, mut token) = (
+            Vec::from_iter(self.ticket.marks.iter().cloned().map(Tracker::new)),
+            None,
+        );
         let outcome = loop {
             sleep(interval.mul_f32(0.9 + fastrand::f32() / 10.0));
-            let has_changed =
-                match leave_no_trace(|| self.at_the_store(async |store| self.poll(store, &mut token).await)) {
-                    Ok(polled) => trackers.iter_mut().zip(&polled).map(|(it, mark)| it.sees(mark)).max() == Some(true),
-                    Err(refusal) => break Err(refusal),
-                };
+            let has_changed = match leave_no_trace(|| {
+                self.at_the_store(async |store| self.poll(store, &mut token).await)
+            }) {
+                Ok(polled) => {
+                    trackers
+                        .iter_mut()
+                        .zip(&polled)
+                        .map(|(it, mark)| it.sees(mark))
+                        .max()
+                        == Some(true)
+                }
+                Err(refusal) => break Err(refusal),
+            };
             if has_changed || started.elapsed() > LONGEST_WATCH {
-                let seen = Ticket { marks: trackers.iter().map(Tracker::latest).collect(), ..Ticket::default() };
-                break Ok(Notice { watch_ticket: Some(self.kept(seen)), lease_ticket: None });
+                let seen = Ticket {
+                    marks: trackers.iter().map(Tracker::latest).collect(),
+                    ..Ticket::default()
+                };
+                break Ok(Notice {
+                    watch_ticket: Some(self.kept(seen)),
+                    lease_ticket: None,
+                });
             }
         };
         end_polling();
@@ -56,17 +87,28 @@ impl Visit<'_> {
         let token = match token {
             Some(token) => token,
             None => {
-                let paths =
-                    Vec::<SecretPath>::from_iter(self.ticket.marks.iter().filter_map(|it| it.path.parse().ok()));
+                let paths = Vec::<SecretPath>::from_iter(
+                    self.ticket
+                        .marks
+                        .iter()
+                        .filter_map(|it| it.path.parse().ok()),
+                );
                 let token = token.insert(self.log_in(store, &paths).await?);
-                let login = (token.clone(), self.errand.store.clone(), self.errand.address.into());
+                let login = (
+                    token.clone(),
+                    self.errand.store.clone(),
+                    self.errand.address.into(),
+                );
                 *POLLING.lock().unwrap_or_else(PoisonError::into_inner) = Some(login);
                 token
             }
         };
         let mut polled = Vec::new();
         for Mark { path, .. } in &self.ticket.marks {
-            polled.push(of_poll(path, store.read_secret(token, path, Part::KeyValue).await).map_err(fault)?);
+            polled.push(
+                of_poll(path, store.read_secret(token, path, Part::KeyValue).await)
+                    .map_err(fault)?,
+            );
         }
         Ok(polled)
     }
@@ -74,11 +116,19 @@ impl Visit<'_> {
     pub fn renew(&self, to_the_end: bool) -> Result<Notice, Refusal> {
         let (token, leases) = (self.token(), &self.ticket.leases);
         loop {
-            match self.at_the_store(async |store| round(store, &token, leases, to_the_end).await.map_err(fault))? {
+            match self.at_the_store(async |store| {
+                round(store, &token, leases, to_the_end)
+                    .await
+                    .map_err(fault)
+            })? {
                 Round::Again(pause) => sleep(pause),
                 Round::Dead(refusal) => return Err(refusal),
                 Round::News(leases) => {
-                    let others = Ticket { store_token: Some(token.0), leases, ..Ticket::default() };
+                    let others = Ticket {
+                        store_token: Some(token.0),
+                        leases,
+                        ..Ticket::default()
+                    };
                     return Ok(Notice {
                         lease_ticket: (!others.leases.is_empty()).then(|| self.kept(others)),
                         watch_ticket: None,
@@ -89,7 +139,8 @@ impl Visit<'_> {
     }
 
     pub fn revoke(&self) -> Result<Notice, Refusal> {
-        self.at_the_store(async |store| revoke(store, &self.token()).await).map(|()| Notice::default())
+        self.at_the_store(async |store| revoke(store, &self.token()).await)
+            .map(|()| Notice::default())
     }
 
     fn token(&self) -> Token {

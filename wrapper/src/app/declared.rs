@@ -18,8 +18,8 @@ use std::time::Duration;
 
 use cloudtaser_protocol::launch::{LOG_PREFIX, POST_START, RUN_FOLDER};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
 use crate::init::{Order, Orders};
@@ -48,7 +48,8 @@ impl Asker {
     }
 
     pub fn refuse(&self, failure: &Failure) {
-        _ = (&*self.0).write_all(&[&[FAILED], format!("{LOG_PREFIX} {failure}\n").as_bytes()].concat());
+        _ = (&*self.0)
+            .write_all(&[&[FAILED], format!("{LOG_PREFIX} {failure}\n").as_bytes()].concat());
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -58,7 +59,8 @@ impl Asker {
 
 /// The second wrapper's side.
 pub fn ask(name: &str) -> Result<u8, Failure> {
-    let folder = std::env::var_os(format!("{PREFIX}{RUN_FOLDER}")).ok_or(format!("{PREFIX}{RUN_FOLDER} is not set"))?;
+    let folder = std::env::var_os(format!("{PREFIX}{RUN_FOLDER}"))
+        .ok_or(format!("{PREFIX}{RUN_FOLDER} is not set"))?;
     let mut socket = loop {
         match UnixStream::connect(Path::new(&folder).join(SOCKET)) {
             Ok(socket) => break socket,
@@ -68,14 +70,24 @@ pub fn ask(name: &str) -> Result<u8, Failure> {
         }
     };
     let (output, errors) = (io::stdout(), io::stderr());
-    let (streams, mut space) =
-        ([output.as_fd(), errors.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+    let (streams, mut space) = (
+        [output.as_fd(), errors.as_fd()],
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))],
+    );
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&streams));
-    sendmsg(&socket, &[IoSlice::new(name.as_bytes())], &mut control, SendFlags::empty())?;
+    sendmsg(
+        &socket,
+        &[IoSlice::new(name.as_bytes())],
+        &mut control,
+        SendFlags::empty(),
+    )?;
     let mut answer = [0; 2048];
     let length = socket.read(&mut answer)?;
-    let (status, message) = answer.get(..length).and_then(<[u8]>::split_first).ok_or("the wrapper did not run it")?;
+    let (status, message) = answer
+        .get(..length)
+        .and_then(<[u8]>::split_first)
+        .ok_or("the wrapper did not run it")?;
     io::stderr().write_all(message)?;
     Ok(*status)
 }
@@ -84,10 +96,15 @@ pub fn ask(name: &str) -> Result<u8, Failure> {
 pub fn listen(folder: &Path) -> Result<UnixListener, Failure> {
     let path = folder.join(SOCKET);
     _ = fs::remove_file(&path);
-    let listener =
-        UnixListener::bind(&path).and_then(|it| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| it));
-    listener
-        .map_err(|error| format!("cannot listen at {}: {error}.\n  Check {PREFIX}{RUN_FOLDER}.", path.display()).into())
+    let listener = UnixListener::bind(&path)
+        .and_then(|it| fs::set_permissions(&path, Permissions::from_mode(0o600)).map(|()| it));
+    listener.map_err(|error| {
+        format!(
+            "cannot listen at {}: {error}.\n  Check {PREFIX}{RUN_FOLDER}.",
+            path.display()
+        )
+        .into()
+    })
 }
 
 pub fn serve(listener: &UnixListener, orders: &Orders) {
@@ -96,7 +113,8 @@ pub fn serve(listener: &UnixListener, orders: &Orders) {
         match listener.accept() {
             Ok((socket, _)) if Arc::strong_count(&places) <= MAX_AT_ONCE => {
                 let (place, orders) = (places.clone(), orders.clone());
-                _ = thread::Builder::new().spawn(move || drop((attend(Asker(socket.into()), &orders), place)));
+                _ = thread::Builder::new()
+                    .spawn(move || drop((attend(Asker(socket.into()), &orders), place)));
             }
             Ok(_) => {}
             Err(_) => thread::sleep(PAUSE),
@@ -105,16 +123,38 @@ pub fn serve(listener: &UnixListener, orders: &Orders) {
 }
 
 fn attend(asker: Asker, orders: &Orders) -> Option<()> {
-    let (mut name, mut space) = ([0; 64], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+    let (mut name, mut space) = (
+        [0; 64],
+        [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))],
+    );
     let (mut socket, mut control) = (&*asker.0, RecvAncillaryBuffer::new(&mut space));
     socket.set_read_timeout(Some(REQUEST_TIMEOUT)).ok()?;
-    let length = recvmsg(socket, &mut [IoSliceMut::new(&mut name)], &mut control, RecvFlags::CMSG_CLOEXEC).ok()?.bytes;
-    let RecvAncillaryMessage::ScmRights(mut given) = control.drain().next()? else { return None };
-    let streams = [File::open("/dev/null").ok()?.into(), given.next()?, given.next()?];
+    let length = recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut name)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )
+    .ok()?
+    .bytes;
+    let RecvAncillaryMessage::ScmRights(mut given) = control.drain().next()? else {
+        return None;
+    };
+    let streams = [
+        File::open("/dev/null").ok()?.into(),
+        given.next()?,
+        given.next()?,
+    ];
     let name = String::from_utf8_lossy(name.get(..length)?).into();
-    orders.give(Order::Run(Request { name, streams, asker: asker.clone() }));
+    orders.give(Order::Run(Request {
+        name,
+        streams,
+        asker: asker.clone(),
+    }));
     // The kubelet kills a probe that takes too long, and the command must not outlive that.
-    _ = socket.set_read_timeout(None).and_then(|()| socket.read(&mut [0]));
+    _ = socket
+        .set_read_timeout(None)
+        .and_then(|()| socket.read(&mut [0]));
     orders.give(Order::Abandon(asker));
     Some(())
 }

@@ -20,22 +20,40 @@ pub struct Environment(Vec<CString>);
 impl Environment {
     /// A secret replaces an inherited variable of the same name.
     pub fn build(settings: &Settings, app: &App, delivery: &Delivery) -> Result<Self, Failure> {
-        let secrets =
-            settings.references.resolve(delivery.variables.iter().filter(|it| !it.is_file).cloned().collect())?;
+        let secrets = settings.references.resolve(
+            delivery
+                .variables
+                .iter()
+                .filter(|it| !it.is_file)
+                .cloned()
+                .collect(),
+        )?;
         let mut added = BTreeMap::new();
         for secret in &secrets {
-            added.insert(secret.name.as_bytes().to_vec(), entry(&secret.name, secret.expose())?);
+            added.insert(
+                secret.name.as_bytes().to_vec(),
+                entry(&secret.name, secret.expose())?,
+            );
         }
-        if let Some(library) = settings.interposer.as_ref().filter(|it| interposer::check(it, app).is_ok()) {
+        if let Some(library) = settings
+            .interposer
+            .as_ref()
+            .filter(|it| interposer::check(it, app).is_ok())
+        {
             for (name, value) in interposer::variables(library, &secrets) {
                 added.insert(name.as_bytes().to_vec(), entry(&name, &value)?);
             }
         }
-        let inherited = std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec()));
-        let inherited = inherited.filter(|(name, _)| !name.starts_with(PREFIX.as_bytes()) && !added.contains_key(name));
         let inherited =
-            inherited.map(|(name, value)| CString::new([name, value].join(&b'='))).collect::<Result<Vec<_>, _>>()?;
-        Ok(Self(inherited.into_iter().chain(added.into_values()).collect()))
+            std::env::vars_os().map(|(name, value)| (name.into_vec(), value.into_vec()));
+        let inherited = inherited
+            .filter(|(name, _)| !name.starts_with(PREFIX.as_bytes()) && !added.contains_key(name));
+        let inherited = inherited
+            .map(|(name, value)| CString::new([name, value].join(&b'=')))
+            .collect::<Result<Vec<_>, _>>()?;
+        Ok(Self(
+            inherited.into_iter().chain(added.into_values()).collect(),
+        ))
     }
 
     pub fn into_entries(self) -> Vec<CString> {
@@ -45,7 +63,9 @@ impl Environment {
 
 fn entry(name: &str, value: &[u8]) -> Result<CString, String> {
     if !Mapping::is_variable_name(name) {
-        return Err(format!("{name:?} cannot be the name of a variable.\n  Rename it with the env-map."));
+        return Err(format!(
+            "{name:?} cannot be the name of a variable.\n  Rename it with the env-map."
+        ));
     }
     if name.len() + value.len() + 2 > MAX_ENTRY_BYTES {
         return Err(format!(

@@ -36,9 +36,19 @@ impl Command {
             Self::AfterEntrypoint(words) => words,
         };
         let fix = "Set the container's `command`.";
-        let image = image.ok_or_else(|| format!("no node agent has told the image's entrypoint.\n  {fix}"))?;
-        let rest = if words.is_empty() { image.cmd.into_iter().map(Into::into).collect() } else { words.clone() };
-        let words: Vec<_> = image.entrypoint.into_iter().map(Into::into).chain(rest).collect();
+        let image = image
+            .ok_or_else(|| format!("no node agent has told the image's entrypoint.\n  {fix}"))?;
+        let rest = if words.is_empty() {
+            image.cmd.into_iter().map(Into::into).collect()
+        } else {
+            words.clone()
+        };
+        let words: Vec<_> = image
+            .entrypoint
+            .into_iter()
+            .map(Into::into)
+            .chain(rest)
+            .collect();
         if words.is_empty() {
             return Err(format!("the image has neither ENTRYPOINT nor CMD.\n  {fix}").into());
         }
@@ -55,13 +65,19 @@ pub struct App {
 impl App {
     /// Searches the container's own `PATH`, so that a secret of that name cannot choose the program.
     pub fn find(arguments: Vec<OsString>) -> Result<Self, Failure> {
-        let name = Path::new(arguments.first().ok_or("no command is given. See: cloudtaser-wrapper --help")?);
+        let name = Path::new(
+            arguments
+                .first()
+                .ok_or("no command is given. See: cloudtaser-wrapper --help")?,
+        );
         let runnable = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
         let found = if name.as_os_str().as_encoded_bytes().contains(&b'/') {
             Some(name.to_owned()).filter(runnable)
         } else {
             let folders = std::env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
-            std::env::split_paths(&folders).map(|folder| folder.join(name)).find(runnable)
+            std::env::split_paths(&folders)
+                .map(|folder| folder.join(name))
+                .find(runnable)
         };
         let program = found.ok_or_else(|| {
             format!(
@@ -72,11 +88,20 @@ impl App {
     }
 
     /// `how` spawns or execs it.
-    pub fn start<T>(&self, environment: Environment, how: impl FnOnce(Launch) -> io::Result<T>) -> Result<T, Failure> {
+    pub fn start<T>(
+        &self,
+        environment: Environment,
+        how: impl FnOnce(Launch) -> io::Result<T>,
+    ) -> Result<T, Failure> {
         let c_string = |text: OsString| CString::new(text.into_vec());
         let launch = Launch {
             program: c_string(self.program.clone().into())?,
-            arguments: self.arguments.iter().cloned().map(c_string).collect::<Result<_, _>>()?,
+            arguments: self
+                .arguments
+                .iter()
+                .cloned()
+                .map(c_string)
+                .collect::<Result<_, _>>()?,
             environment: environment.into_entries(),
             // A first process leads its own group, and `kill 0` relies on that. On a terminal the app stays in ours,
             // which is the one that may read it.

@@ -38,10 +38,20 @@ impl References {
             self.argument_names = parts.into_iter().map(text).collect();
             return Ok(true);
         }
-        let Some(place) = setting.strip_prefix(TEMPLATE).and_then(|place| place.parse().ok()) else { return Ok(false) };
-        let Some(([name, start], (rest, []))) = parts.split_first_chunk().map(|(head, rest)| (head, rest.as_chunks()))
+        let Some(place) = setting
+            .strip_prefix(TEMPLATE)
+            .and_then(|place| place.parse().ok())
         else {
-            return Err("a variable that refers to a secret also holds the character U+001F. Remove it".into());
+            return Ok(false);
+        };
+        let Some(([name, start], (rest, []))) = parts
+            .split_first_chunk()
+            .map(|(head, rest)| (head, rest.as_chunks()))
+        else {
+            return Err(
+                "a variable that refers to a secret also holds the character U+001F. Remove it"
+                    .into(),
+            );
         };
         let reference = |[name, from_kubelet, after]: &[&[u8]; 3]| Reference {
             name: text(name),
@@ -50,23 +60,37 @@ impl References {
         };
         self.templates.insert(
             place,
-            Template { name: text(name), start: start.to_vec(), rest: rest.iter().map(reference).collect() },
+            Template {
+                name: text(name),
+                start: start.to_vec(),
+                rest: rest.iter().map(reference).collect(),
+            },
         );
         Ok(true)
     }
 
     /// Adds the variables that are made from secrets. A secret's own text is never searched for references.
     pub fn resolve(&self, mut secrets: Vec<Variable>) -> Result<Vec<Variable>, Failure> {
-        let delivered: BTreeMap<&str, &[u8]> =
-            secrets.iter().filter_map(|secret| Some((secret.name.as_str(), secret.value.as_ref()?.expose()))).collect();
+        let delivered: BTreeMap<&str, &[u8]> = secrets
+            .iter()
+            .filter_map(|secret| Some((secret.name.as_str(), secret.value.as_ref()?.expose())))
+            .collect();
         let mut derived = BTreeMap::<String, Vec<u8>>::new();
         for Template { name, start, rest } in self.templates.values() {
             let (mut value, mut holds_secret) = (start.clone(), false);
             for reference in rest {
-                let known =
-                    delivered.get(reference.name.as_str()).copied().or_else(|| Some(derived.get(&reference.name)?));
+                let known = delivered
+                    .get(reference.name.as_str())
+                    .copied()
+                    .or_else(|| Some(derived.get(&reference.name)?));
                 holds_secret |= known.is_some();
-                value.extend([known.unwrap_or(&reference.from_kubelet), &reference.text_after].concat());
+                value.extend(
+                    [
+                        known.unwrap_or(&reference.from_kubelet),
+                        &reference.text_after,
+                    ]
+                    .concat(),
+                );
                 value.truncate(MAX_VALUE_BYTES);
             }
             // Otherwise the kubelet's own result stands, also where it replaces an earlier entry of this name.
@@ -75,8 +99,10 @@ impl References {
                 derived.insert(name.clone(), value);
             }
         }
-        if let Some(name) =
-            self.argument_names.iter().find(|name| delivered.contains_key(name.as_str()) || derived.contains_key(*name))
+        if let Some(name) = self
+            .argument_names
+            .iter()
+            .find(|name| delivered.contains_key(name.as_str()) || derived.contains_key(*name))
         {
             return Err(launch::in_arguments(name).into());
         }

@@ -26,9 +26,15 @@ impl Keeper {
             let ends = self.renew_to_the_end()?;
             if !leave_no_trace(|| self.can_replace())? {
                 let why = "only a restart can change a variable. Use files, or cloudtaser.io/rotation: restart";
-                self.tell(Kind::LeaseEnding, format!("a lease is ending, and is not replaced: {why}"));
+                self.tell(
+                    Kind::LeaseEnding,
+                    format!("a lease is ending, and is not replaced: {why}"),
+                );
                 for () in ends {
-                    self.tell(Kind::LeaseEnding, "a lease has ended, so the app's credentials no longer work".into());
+                    self.tell(
+                        Kind::LeaseEnding,
+                        "a lease has ended, so the app's credentials no longer work".into(),
+                    );
                 }
                 break;
             }
@@ -44,16 +50,25 @@ impl Keeper {
 
     /// Returns whether there is any lease.
     fn renew_until_one_is_ending(&self) -> Result<bool, Failure> {
-        let Some(ticket) = leave_no_trace(|| self.lease_ticket())? else { return Ok(false) };
+        let Some(ticket) = leave_no_trace(|| self.lease_ticket())? else {
+            return Ok(false);
+        };
         self.renew(Purpose::Renew, &ticket).map(|_| true)
     }
 
     /// The app uses these credentials until it has new ones, and perhaps after. Each lease's end is one message.
     fn renew_to_the_end(self: &Arc<Self>) -> Result<mpsc::Receiver<()>, Failure> {
-        let (mut left, (ended, ends)) = (leave_no_trace(|| self.lease_ticket())?, mpsc::sync_channel(1));
+        let (mut left, (ended, ends)) = (
+            leave_no_trace(|| self.lease_ticket())?,
+            mpsc::sync_channel(1),
+        );
         self.in_background(move |keeper| {
             while let Some(ticket) = left {
-                left = keeper.renew(Purpose::RenewToTheEnd, &ticket)?.as_ref().map(Kept::new).transpose()?;
+                left = keeper
+                    .renew(Purpose::RenewToTheEnd, &ticket)?
+                    .as_ref()
+                    .map(Kept::new)
+                    .transpose()?;
                 _ = ended.try_send(());
             }
             Ok(())
@@ -66,19 +81,29 @@ impl Keeper {
         let mut patience = Patience::new();
         loop {
             match Pipe::wait(&self.settings, purpose, ticket.open()?) {
-                Err(fault) if !fault.is(Reason::TicketDead) => patience.wait_after("the renewal", &fault),
+                Err(fault) if !fault.is(Reason::TicketDead) => {
+                    patience.wait_after("the renewal", &fault)
+                }
                 answer => return Ok(answer.ok().and_then(|notice| notice.lease_ticket)),
             }
         }
     }
 
     fn lease_ticket(&self) -> Result<Option<Kept<Secret>>, Failure> {
-        self.held()?.lease_ticket.as_ref().map(Kept::new).transpose()
+        self.held()?
+            .lease_ticket
+            .as_ref()
+            .map(Kept::new)
+            .transpose()
     }
 
     /// A user name in a variable and its password in a file must not part.
     fn can_replace(&self) -> Result<bool, Failure> {
-        let all_in_files = self.held()?.variables.iter().all(|it| it.is_file || !it.is_dynamic);
+        let all_in_files = self
+            .held()?
+            .variables
+            .iter()
+            .all(|it| it.is_file || !it.is_dynamic);
         Ok(all_in_files || self.settings.rotation == Rotation::Restart)
     }
 
@@ -92,7 +117,10 @@ impl Keeper {
                     if !fault.retry && !std::mem::replace(&mut told, true) {
                         self.tell(
                             Kind::LeaseEnding,
-                            format!("a lease is ending, and is not replaced, since {}", fault.one_line()),
+                            format!(
+                                "a lease is ending, and is not replaced, since {}",
+                                fault.one_line()
+                            ),
                         );
                     }
                     patience.wait_after("new credentials", &fault);
@@ -106,17 +134,27 @@ impl Keeper {
         let attempt = || Pipe::wait(&self.settings, Purpose::Revoke, ticket.clone()).map(drop);
         while let Err::<_, Refusal>(fault) = attempt() {
             if !fault.retry || started.elapsed() > REVOCATION_TIME {
-                return log(format_args!("a lease was not revoked, and will lapse by itself: {}", fault.one_line()));
+                return log(format_args!(
+                    "a lease was not revoked, and will lapse by itself: {}",
+                    fault.one_line()
+                ));
             }
             patience.wait_after("the revocation", &fault);
         }
     }
 
     pub(super) fn revoke_all(self: &Arc<Self>, held: Held) {
-        let current = held.delivery.open().ok().and_then(|delivery| delivery.lease_ticket);
+        let current = held
+            .delivery
+            .open()
+            .ok()
+            .and_then(|delivery| delivery.lease_ticket);
         // Nothing is sent, so this ends when each thread has.
         let (working, done) = mpsc::sync_channel::<()>(0);
-        for ticket in current.into_iter().chain(held.earlier_lease.and_then(|ticket| ticket.open().ok())) {
+        for ticket in current
+            .into_iter()
+            .chain(held.earlier_lease.and_then(|ticket| ticket.open().ok()))
+        {
             let working = working.clone();
             self.in_background(move |keeper| {
                 keeper.revoke(ticket);

@@ -47,13 +47,22 @@ struct Held {
 }
 
 impl Keeper {
-    pub fn new(settings: Arc<Settings>, files: Files, start: &Start, orders: Orders) -> Result<Arc<Self>, Failure> {
-        let has_work = start.delivery.watch_ticket.is_some() || start.delivery.lease_ticket.is_some();
+    pub fn new(
+        settings: Arc<Settings>,
+        files: Files,
+        start: &Start,
+        orders: Orders,
+    ) -> Result<Arc<Self>, Failure> {
+        let has_work =
+            start.delivery.watch_ticket.is_some() || start.delivery.lease_ticket.is_some();
         let delivery = has_work.then(|| Kept::new(&start.delivery)).transpose()?;
         Ok(Arc::new(Self {
             by_replacement: settings.rotation == Rotation::Restart && start.vouched.replaceable,
             files: Mutex::new(Some(files)),
-            held: Mutex::new(delivery.map(|delivery| Held { delivery, earlier_lease: None })),
+            held: Mutex::new(delivery.map(|delivery| Held {
+                delivery,
+                earlier_lease: None,
+            })),
             app: start.app.clone(),
             is_outdated: false.into(),
             is_asking: false.into(),
@@ -63,7 +72,14 @@ impl Keeper {
     }
 
     pub fn begin(self: &Arc<Self>) {
-        let Ok(Delivery { watch_ticket, lease_ticket, .. }) = self.held() else { return };
+        let Ok(Delivery {
+            watch_ticket,
+            lease_ticket,
+            ..
+        }) = self.held()
+        else {
+            return;
+        };
         if watch_ticket.is_some() {
             self.in_background(Self::keep_watching);
         }
@@ -80,22 +96,33 @@ impl Keeper {
     }
 
     pub fn write_files(&self, delivery: &Delivery) -> Result<(), Failure> {
-        lock(&self.files).as_ref().map_or(Ok(()), |files| files.write(delivery))
+        lock(&self.files)
+            .as_ref()
+            .map_or(Ok(()), |files| files.write(delivery))
     }
 
     fn held(&self) -> Result<Delivery, Failure> {
-        lock(&self.held).as_ref().ok_or("the app has ended")?.delivery.open()
+        lock(&self.held)
+            .as_ref()
+            .ok_or("the app has ended")?
+            .delivery
+            .open()
     }
 
-    fn in_background(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) -> Result<(), Failure> + Send + 'static) {
+    fn in_background(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Arc<Self>) -> Result<(), Failure> + Send + 'static,
+    ) {
         let keeper = self.clone();
         let run = move || match work(&keeper) {
-            Err(failure) if lock(&keeper.held).is_some() => {
-                log(format_args!("the secrets are no longer kept up to date: {failure}"))
-            }
+            Err(failure) if lock(&keeper.held).is_some() => log(format_args!(
+                "the secrets are no longer kept up to date: {failure}"
+            )),
             _ => {}
         };
-        _ = thread::Builder::new().spawn(run).inspect_err(|error| log(format_args!("cannot start a thread: {error}")));
+        _ = thread::Builder::new()
+            .spawn(run)
+            .inspect_err(|error| log(format_args!("cannot start a thread: {error}")));
     }
 
     /// Reads the KV paths or the dynamic ones again, and hands the app what has changed.
@@ -106,7 +133,14 @@ impl Keeper {
         in_place: bool,
     ) -> Result<Refreshed, Refusal> {
         let is_kept = |variable: &Variable| variable.is_dynamic == (purpose == Purpose::Reread);
-        let kept = self.held().map_err(as_refusal)?.variables.into_iter().filter(is_kept).map(|it| it.name).collect();
+        let kept = self
+            .held()
+            .map_err(as_refusal)?
+            .variables
+            .into_iter()
+            .filter(is_kept)
+            .map(|it| it.name)
+            .collect();
         let fresh = Pipe::open(&self.settings)?.fetch(purpose, ticket, kept)?;
         let minted = fresh.lease_ticket.clone();
         let outcome = self.apply(fresh, purpose, in_place).map_err(as_refusal);
@@ -116,7 +150,12 @@ impl Keeper {
         outcome
     }
 
-    fn apply(self: &Arc<Self>, fresh: Delivery, purpose: Purpose, in_place: bool) -> Result<Refreshed, Failure> {
+    fn apply(
+        self: &Arc<Self>,
+        fresh: Delivery,
+        purpose: Purpose,
+        in_place: bool,
+    ) -> Result<Refreshed, Failure> {
         let mut guard = lock(&self.held);
         let held = guard.as_mut().ok_or("the app has ended")?;
         let old = held.delivery.open()?;
@@ -124,26 +163,45 @@ impl Keeper {
         let changed = changed(&old.variables, &new.variables);
         // Whatever would stop the app from starting shows now, while it still runs.
         Environment::build(&self.settings, &self.app, &new).map_err(unusable)?;
-        lock(&self.files).as_ref().map(|files| files.contents(&new)).transpose().map_err(unusable)?;
+        lock(&self.files)
+            .as_ref()
+            .map(|files| files.contents(&new))
+            .transpose()
+            .map_err(unusable)?;
 
         let names = Vec::from_iter(changed.iter().map(|(_, name)| name.as_str())).join(", ");
-        let news = format!("there are new values for {}", cloudtaser_protocol::text::clipped(&names, 400));
+        let news = format!(
+            "there are new values for {}",
+            cloudtaser_protocol::text::clipped(&names, 400)
+        );
         let rotation = self.settings.rotation;
         if self.by_replacement && !in_place && !changed.is_empty() {
             let watch_ticket = new.watch_ticket;
-            held.delivery = Kept::new(&Delivery { watch_ticket, ..old })?;
+            held.delivery = Kept::new(&Delivery {
+                watch_ticket,
+                ..old
+            })?;
             self.ask_for_replacement(news);
             return Ok(Refreshed::LeftToAnotherPod);
         }
-        let (kept, restart) = (Kept::new(&new)?, (rotation == Rotation::Restart).then(|| Kept::new(&new)).transpose()?);
+        let (kept, restart) = (
+            Kept::new(&new)?,
+            (rotation == Rotation::Restart)
+                .then(|| Kept::new(&new))
+                .transpose()?,
+        );
         if !changed.is_empty() && restart.is_none() {
             self.write_files(&new)?;
         }
         held.delivery = kept;
         if purpose == Purpose::Replace {
-            let earlier =
-                std::mem::replace(&mut held.earlier_lease, old.lease_ticket.as_ref().and_then(|it| Kept::new(it).ok()));
-            _ = earlier.map(|ticket| self.in_background(move |keeper| ticket.open().map(|it| keeper.revoke(it))));
+            let earlier = std::mem::replace(
+                &mut held.earlier_lease,
+                old.lease_ticket.as_ref().and_then(|it| Kept::new(it).ok()),
+            );
+            _ = earlier.map(|ticket| {
+                self.in_background(move |keeper| ticket.open().map(|it| keeper.revoke(it)))
+            });
         }
 
         // Still under the lock, so that the other thread's newer order cannot come first.
@@ -175,30 +233,50 @@ enum Refreshed {
 }
 
 fn unusable(failure: Failure) -> Refusal {
-    let Refusal { message, next_step, .. } = as_refusal(failure);
+    let Refusal {
+        message, next_step, ..
+    } = as_refusal(failure);
     Reason::FieldUnusable.refuse(message, next_step)
 }
 
 fn merge(old: &Delivery, fresh: Delivery, purpose: Purpose) -> Result<Delivery, Failure> {
     let is_reread = purpose == Purpose::Reread;
-    let kept = old.variables.iter().filter(|it| it.is_dynamic == is_reread).cloned();
+    let kept = old
+        .variables
+        .iter()
+        .filter(|it| it.is_dynamic == is_reread)
+        .cloned();
     let variables = Vec::from_iter(kept.chain(fresh.variables));
     let mut names = BTreeSet::new();
-    if let Some(twice) = variables.iter().find(|it| !names.insert((it.is_file, &it.name))) {
-        return Err(format!("two paths now have a field for {}.\n  Say which one in the env-map.", twice.name).into());
+    if let Some(twice) = variables
+        .iter()
+        .find(|it| !names.insert((it.is_file, &it.name)))
+    {
+        return Err(format!(
+            "two paths now have a field for {}.\n  Say which one in the env-map.",
+            twice.name
+        )
+        .into());
     }
     let (watch_ticket, lease_ticket) = match is_reread {
         true => (fresh.watch_ticket, old.lease_ticket.clone()),
         false => (old.watch_ticket.clone(), fresh.lease_ticket),
     };
-    Ok(Delivery { variables, watch_ticket, lease_ticket, ..Delivery::default() })
+    Ok(Delivery {
+        variables,
+        watch_ticket,
+        lease_ticket,
+        ..Delivery::default()
+    })
 }
 
 /// Whether each is a file, and its name.
 fn changed(old: &[Variable], new: &[Variable]) -> BTreeSet<(bool, String)> {
-    let [old, new] =
-        [old, new].map(|all| BTreeSet::from_iter(all.iter().map(|it| (it.is_file, &it.name, it.expose()))));
-    old.symmetric_difference(&new).map(|(is_file, name, _)| (*is_file, (*name).clone())).collect()
+    let [old, new] = [old, new]
+        .map(|all| BTreeSet::from_iter(all.iter().map(|it| (it.is_file, &it.name, it.expose()))));
+    old.symmetric_difference(&new)
+        .map(|(is_file, name, _)| (*is_file, (*name).clone()))
+        .collect()
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -22,7 +22,9 @@ impl Patience {
     const SETTLED: Duration = Duration::from_secs(30);
 
     pub fn new() -> Self {
-        let pauses = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(Self::LONGEST);
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(Self::LONGEST);
         Self {
             pauses: pauses.with_jitter().without_max_times().build(),
             attempted_at: Instant::now(),
@@ -39,7 +41,14 @@ impl Patience {
             log(format_args!("retrying {task}: {}", fault.one_line()));
         }
         let pause = self.pauses.next().unwrap_or(Self::LONGEST);
-        thread::sleep(pause + if fault.retry { fault.retry_after() } else { Self::AFTER_A_REFUSAL });
+        thread::sleep(
+            pause
+                + if fault.retry {
+                    fault.retry_after()
+                } else {
+                    Self::AFTER_A_REFUSAL
+                },
+        );
         self.attempted_at = Instant::now();
     }
 }

@@ -21,7 +21,14 @@ impl Keeper {
     pub(super) fn tell(self: &Arc<Self>, kind: Kind, message: String) {
         log(&message);
         self.in_background(move |keeper| {
-            let (report, mut patience) = (Report { kind: kind.into(), message, outdated_seconds: 0 }, Patience::new());
+            let (report, mut patience) = (
+                Report {
+                    kind: kind.into(),
+                    message,
+                    outdated_seconds: 0,
+                },
+                Patience::new(),
+            );
             for _ in 0..EVENT_ATTEMPTS {
                 match remote::report(&keeper.settings, report.clone()) {
                     Err(fault) if fault.retry => patience.wait_after("an Event", &fault),
@@ -42,9 +49,15 @@ impl Keeper {
             let (since, mut patience) = (Instant::now(), Patience::new());
             loop {
                 let outdated_seconds = since.elapsed().as_secs().try_into().unwrap_or(u32::MAX);
-                let report = Report { kind: Kind::Outdated.into(), message: message.clone(), outdated_seconds };
+                let report = Report {
+                    kind: Kind::Outdated.into(),
+                    message: message.clone(),
+                    outdated_seconds,
+                };
                 match remote::report(&keeper.settings, report) {
-                    Ok(heard) if heard.wait => thread::sleep(TURN_PAUSE.mul_f32(0.5 + fastrand::f32())),
+                    Ok(heard) if heard.wait => {
+                        thread::sleep(TURN_PAUSE.mul_f32(0.5 + fastrand::f32()))
+                    }
                     Ok(_) => break,
                     Err(fault) => patience.wait_after("the replacement", &fault),
                 }
@@ -59,7 +72,10 @@ impl Keeper {
     pub fn may_be_replaced_now(self: &Arc<Self>) -> bool {
         if self.by_replacement && !self.is_outdated.load(Relaxed) {
             self.in_background(|keeper| {
-                let report = Report { kind: Kind::Stopping.into(), ..Report::default() };
+                let report = Report {
+                    kind: Kind::Stopping.into(),
+                    ..Report::default()
+                };
                 if !remote::report(&keeper.settings, report).is_ok_and(|heard| heard.replacing) {
                     keeper.orders.give(Order::StopDraining);
                 }

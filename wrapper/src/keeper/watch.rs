@@ -24,7 +24,17 @@ const SECOND_LOOK: Duration = Duration::from_secs(2);
 /// These last until the secret or the grant changes again, which the watch then announces.
 const OF_THE_CHANGE: [Reason; 9] = {
     use Reason::*;
-    [NoGrant, PathDenied, PathInvalid, PathMissing, PathDeleted, FieldMissing, FieldAmbiguous, FieldUnusable, TooLarge]
+    [
+        NoGrant,
+        PathDenied,
+        PathInvalid,
+        PathMissing,
+        PathDeleted,
+        FieldMissing,
+        FieldAmbiguous,
+        FieldUnusable,
+        TooLarge,
+    ]
 };
 
 impl Keeper {
@@ -45,7 +55,10 @@ impl Keeper {
                 continue;
             };
             if told.replace(refusal.message.clone()).as_ref() != Some(&refusal.message) {
-                self.tell(Kind::NotRotated, format!("the app keeps its values, since {}", refusal.one_line()));
+                self.tell(
+                    Kind::NotRotated,
+                    format!("the app keeps its values, since {}", refusal.one_line()),
+                );
             }
             match seen.filter(|_| OF_THE_CHANGE.iter().any(|reason| refusal.is(*reason))) {
                 Some(seen) => leave_no_trace(|| self.watch_on_from(seen))?,
@@ -70,7 +83,10 @@ impl Keeper {
 
     fn watch_on_from(&self, seen: Secret) -> Result<(), Failure> {
         if let Some(held) = lock(&self.held).as_mut() {
-            held.delivery = Kept::new(&Delivery { watch_ticket: Some(seen), ..held.delivery.open()? })?;
+            held.delivery = Kept::new(&Delivery {
+                watch_ticket: Some(seen),
+                ..held.delivery.open()?
+            })?;
         }
         Ok(())
     }

@@ -9,7 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use cloudtaser_protocol::frame::{self, FrameError};
-use cloudtaser_protocol::limits::{KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, MAX_CONTROL_FRAME};
+use cloudtaser_protocol::limits::{
+    KEEPALIVE_IDLE, KEEPALIVE_INTERVAL, KEEPALIVE_PROBES, MAX_CONTROL_FRAME,
+};
 use cloudtaser_protocol::tls::{self, Alpn};
 use cloudtaser_protocol::wire::{VouchReply, VouchRequest, vouch_reply};
 use cloudtaser_protocol::{PublicKey, Reason, Refusal, Secret, SecretKey, text};
@@ -41,11 +43,16 @@ pub struct Link {
 
 pub fn read_pod_token(settings: &Settings) -> Result<Secret, Refusal> {
     read_setting_file(&settings.token_file, "TOKEN_FILE", |token| {
-        Ok(Secret::from(text::without_spaces(token).as_bytes().to_vec()))
+        Ok(Secret::from(
+            text::without_spaces(token).as_bytes().to_vec(),
+        ))
     })
 }
 
-pub fn greet(settings: &Settings, request: VouchRequest) -> Result<(Link, vouch_reply::Outcome), Refusal> {
+pub fn greet(
+    settings: &Settings,
+    request: VouchRequest,
+) -> Result<(Link, vouch_reply::Outcome), Refusal> {
     // The kubelet replaces both files in place, so they are read afresh each time.
     let cluster_key = read_setting_file(&settings.cluster_key_file, "CLUSTER_KEY_FILE", |text| {
         text.parse::<PublicKey>().map_err(io::Error::other)
@@ -62,23 +69,48 @@ pub fn greet(settings: &Settings, request: VouchRequest) -> Result<(Link, vouch_
     let socket = connect(addresses.map_err(|error| dns_fault(&settings.broker, error))?)
         .map_err(|error| at_broker(error.into()))?;
     let mut broker = secure(socket, &key, cluster_key, Alpn::Broker).map_err(at_broker)?;
-    broker.sock.set_read_timeout(Some(SILENCE_TIMEOUT)).map_err(|error| at_broker(error.into()))?;
-    let request = VouchRequest { pod_token: Some(pod_token), container: settings.container.clone(), ..request };
+    broker
+        .sock
+        .set_read_timeout(Some(SILENCE_TIMEOUT))
+        .map_err(|error| at_broker(error.into()))?;
+    let request = VouchRequest {
+        pod_token: Some(pod_token),
+        container: settings.container.clone(),
+        ..request
+    };
     frame::write(&mut broker, &request).map_err(at_broker)?;
-    match frame::read::<VouchReply>(&mut broker, MAX_CONTROL_FRAME).map_err(at_broker)?.outcome {
+    match frame::read::<VouchReply>(&mut broker, MAX_CONTROL_FRAME)
+        .map_err(at_broker)?
+        .outcome
+    {
         Some(vouch_reply::Outcome::Refusal(refusal)) => Err(refusal),
-        Some(outcome) => Ok((Link { broker, key, cluster_key, pod_token: request.pod_token }, outcome)),
+        Some(outcome) => Ok((
+            Link {
+                broker,
+                key,
+                cluster_key,
+                pod_token: request.pod_token,
+            },
+            outcome,
+        )),
         None => Err(at_broker(FrameError::Malformed)),
     }
 }
 
-fn read_setting_file<T>(path: &Path, setting: &str, parse: impl Fn(&str) -> io::Result<T>) -> Result<T, Refusal> {
+fn read_setting_file<T>(
+    path: &Path,
+    setting: &str,
+    parse: impl Fn(&str) -> io::Result<T>,
+) -> Result<T, Refusal> {
     let read = || match io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES + 1))? {
         text if text.len() as u64 > MAX_FILE_BYTES => Err(io::ErrorKind::FileTooLarge.into()),
         text => parse(&text),
     };
     read().map_err(|error| {
-        Reason::Malformed.refuse(format!("cannot use {}: {error}", path.display()), format!("Check {PREFIX}{setting}."))
+        Reason::Malformed.refuse(
+            format!("cannot use {}: {error}", path.display()),
+            format!("Check {PREFIX}{setting}."),
+        )
     })
 }
 
@@ -105,8 +137,8 @@ pub fn secure<S: Read + Write>(
     server: PublicKey,
     alpn: Alpn,
 ) -> Result<Secured<S>, FrameError> {
-    let session =
-        tls::client_config(key, server, alpn).and_then(|it| ClientConnection::new(it, tls::any_server_name()));
+    let session = tls::client_config(key, server, alpn)
+        .and_then(|it| ClientConnection::new(it, tls::any_server_name()));
     let mut session = session.map_err(io::Error::other)?;
     while session.is_handshaking() {
         session.complete_io(&mut stream)?;
@@ -115,5 +147,7 @@ pub fn secure<S: Read + Write>(
 }
 
 pub fn stuck_at_dns(broker: &str) -> Option<Refusal> {
-    IS_RESOLVING.load(Ordering::Relaxed).then(|| dns_fault(broker, "there is no answer"))
+    IS_RESOLVING
+        .load(Ordering::Relaxed)
+        .then(|| dns_fault(broker, "there is no answer"))
 }

@@ -29,11 +29,19 @@ pub fn ask_the_store(
     request: FetchRequest,
 ) -> Result<fetch_reply::Outcome, Refusal> {
     let direct = DIRECT.get().ok_or_else(|| {
-        Reason::Malformed
-            .refuse("the cluster is now in direct mode, and this wrapper needs a Port", "Make the pod again.")
+        Reason::Malformed.refuse(
+            "the cluster is now in direct mode, and this wrapper needs a Port",
+            "Make the pod again.",
+        )
     })?;
-    let address = store
-        .choose(&settings.store_address)
-        .map_err(|error| Reason::StoreNotAllowed.refuse(format!("this pod cannot log in: {error}"), ""))?;
-    direct(&Errand { request, store, address, workload, pod_token: &|| read_pod_token(settings) })
+    let address = store.choose(&settings.store_address).map_err(|error| {
+        Reason::StoreNotAllowed.refuse(format!("this pod cannot log in: {error}"), "")
+    })?;
+    direct(&Errand {
+        request,
+        store,
+        address,
+        workload,
+        pod_token: &|| read_pod_token(settings),
+    })
 }

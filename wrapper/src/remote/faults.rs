@@ -32,9 +32,13 @@ pub fn broker_fault(address: &str, error: FrameError) -> Refusal {
 
 pub fn port_fault(error: FrameError) -> Refusal {
     match error {
-        FrameError::Io(error) if tls::is_wrong_key(&error) => Reason::PortKeyMismatch
-            .refuse("the relay led to a Port that does not hold the trusted key", "Find out who controls the relay."),
-        FrameError::TooLarge { .. } => Reason::TooLarge.refuse(error, "Choose fewer fields with the env-map."),
+        FrameError::Io(error) if tls::is_wrong_key(&error) => Reason::PortKeyMismatch.refuse(
+            "the relay led to a Port that does not hold the trusted key",
+            "Find out who controls the relay.",
+        ),
+        FrameError::TooLarge { .. } => {
+            Reason::TooLarge.refuse(error, "Choose fewer fields with the env-map.")
+        }
         error => Reason::PortUnreachable.refuse(
             format!("the way to the Port broke: {}", describe(error)),
             "See how the link stands: kubectl get cloudtaserlinks -o wide",
@@ -45,7 +49,9 @@ pub fn port_fault(error: FrameError) -> Refusal {
 fn describe(error: FrameError) -> String {
     match error {
         // This is how a socket reports its read timeout.
-        FrameError::Io(error) if error.kind() == io::ErrorKind::WouldBlock => "it went silent".into(),
+        FrameError::Io(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            "it went silent".into()
+        }
         other => other.to_string(),
     }
 }

@@ -18,7 +18,8 @@ use cloudtaser_protocol::limits::MAX_REPLY_FRAME;
 use cloudtaser_protocol::tls::{self, Alpn};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{
-    Delivery, FetchReply, FetchRequest, Heard, Notice, Report, VouchRequest, Vouched, fetch_reply, vouch_reply,
+    Delivery, FetchReply, FetchRequest, Heard, Notice, Report, VouchRequest, Vouched, fetch_reply,
+    vouch_reply,
 };
 use cloudtaser_protocol::{PublicKey, Refusal, Secret};
 
@@ -39,7 +40,15 @@ pub struct Pipe<'a> {
 }
 
 pub fn report(settings: &Settings, report: Report) -> Result<Heard, Refusal> {
-    match greet(settings, VouchRequest { report: Some(report), ..VouchRequest::default() })?.1 {
+    match greet(
+        settings,
+        VouchRequest {
+            report: Some(report),
+            ..VouchRequest::default()
+        },
+    )?
+    .1
+    {
         vouch_reply::Outcome::Heard(heard) => Ok(heard),
         _ => Err(broker_fault(&settings.broker, FrameError::Malformed)),
     }
@@ -51,19 +60,47 @@ impl<'a> Pipe<'a> {
     }
 
     fn open_for(settings: &'a Settings, purpose: Purpose) -> Result<Self, Refusal> {
-        let lasting = matches!(purpose, Purpose::Watch | Purpose::Renew | Purpose::RenewToTheEnd);
-        let (link, vouch_reply::Outcome::Vouched(vouched)) =
-            greet(settings, VouchRequest { lasting, ..VouchRequest::default() })?
+        let lasting = matches!(
+            purpose,
+            Purpose::Watch | Purpose::Renew | Purpose::RenewToTheEnd
+        );
+        let (link, vouch_reply::Outcome::Vouched(vouched)) = greet(
+            settings,
+            VouchRequest {
+                lasting,
+                ..VouchRequest::default()
+            },
+        )?
         else {
             return Err(broker_fault(&settings.broker, FrameError::Malformed));
         };
-        let is_verified = tls::peer_key(link.broker.conn.peer_certificates()) == Some(link.cluster_key);
-        Ok(Self { vouched, is_verified, settings, link })
+        let is_verified =
+            tls::peer_key(link.broker.conn.peer_certificates()) == Some(link.cluster_key);
+        Ok(Self {
+            vouched,
+            is_verified,
+            settings,
+            link,
+        })
     }
 
-    pub fn fetch(self, purpose: Purpose, ticket: Option<Secret>, kept: Vec<String>) -> Result<Delivery, Refusal> {
-        let (watches, renews) = (self.settings.rotation != Rotation::None, !self.settings.exec_mode);
-        let request = FetchRequest { ticket, kept, watches, renews, ..self.settings.selection.to_wire() };
+    pub fn fetch(
+        self,
+        purpose: Purpose,
+        ticket: Option<Secret>,
+        kept: Vec<String>,
+    ) -> Result<Delivery, Refusal> {
+        let (watches, renews) = (
+            self.settings.rotation != Rotation::None,
+            !self.settings.exec_mode,
+        );
+        let request = FetchRequest {
+            ticket,
+            kept,
+            watches,
+            renews,
+            ..self.settings.selection.to_wire()
+        };
         match self.ask(purpose, request, Some(SILENCE_TIMEOUT))? {
             fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
             _ => Err(port_fault(FrameError::Malformed)),
@@ -71,10 +108,17 @@ impl<'a> Pipe<'a> {
     }
 
     /// The answer can take months. The kernel's keepalive notices a broker that is gone.
-    pub fn wait(settings: &'a Settings, purpose: Purpose, ticket: Secret) -> Result<Notice, Refusal> {
+    pub fn wait(
+        settings: &'a Settings,
+        purpose: Purpose,
+        ticket: Secret,
+    ) -> Result<Notice, Refusal> {
         match Self::open_for(settings, purpose)?.ask(
             purpose,
-            FetchRequest { ticket: Some(ticket), ..FetchRequest::default() },
+            FetchRequest {
+                ticket: Some(ticket),
+                ..FetchRequest::default()
+            },
             None,
         )? {
             fetch_reply::Outcome::Notice(notice) => Ok(notice),
@@ -88,20 +132,45 @@ impl<'a> Pipe<'a> {
         request: FetchRequest,
         patience: Option<Duration>,
     ) -> Result<fetch_reply::Outcome, Refusal> {
-        let role = self.settings.role.as_ref().map(ToString::to_string).unwrap_or_default();
-        let request = FetchRequest { role, purpose: purpose.into(), ..request };
+        let role = self
+            .settings
+            .role
+            .as_ref()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        let request = FetchRequest {
+            role,
+            purpose: purpose.into(),
+            ..request
+        };
         if let Some(store) = &self.vouched.store {
             drop(self.link);
             return ask_the_store(self.settings, store, &self.vouched.workload, request);
         }
-        let Link { broker, key, pod_token, .. } = self.link;
-        let port_key = PublicKey::from_bytes(&self.vouched.port_key).map_err(|_| port_fault(FrameError::Malformed))?;
+        let Link {
+            broker,
+            key,
+            pod_token,
+            ..
+        } = self.link;
+        let port_key = PublicKey::from_bytes(&self.vouched.port_key)
+            .map_err(|_| port_fault(FrameError::Malformed))?;
         let mut port = secure(broker, &key, port_key, Alpn::Delivery).map_err(port_fault)?;
-        let request = FetchRequest { voucher: self.vouched.voucher, pod_token, ..request };
+        let request = FetchRequest {
+            voucher: self.vouched.voucher,
+            pod_token,
+            ..request
+        };
         frame::write(&mut port, &request).map_err(port_fault)?;
         drop((request, key));
-        port.sock.sock.set_read_timeout(patience).map_err(|error| port_fault(error.into()))?;
-        match frame::read::<FetchReply>(&mut port, MAX_REPLY_FRAME).map_err(port_fault)?.outcome {
+        port.sock
+            .sock
+            .set_read_timeout(patience)
+            .map_err(|error| port_fault(error.into()))?;
+        match frame::read::<FetchReply>(&mut port, MAX_REPLY_FRAME)
+            .map_err(port_fault)?
+            .outcome
+        {
             Some(fetch_reply::Outcome::Refusal(refusal)) => Err(refusal),
             outcome => outcome.ok_or_else(|| port_fault(FrameError::Malformed)),
         }

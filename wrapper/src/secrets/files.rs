@@ -26,8 +26,10 @@ pub struct Files {
 
 impl Files {
     pub fn new(folder: &Path, mappings: &[FileMapping]) -> Result<Self, Failure> {
-        let is_in_memory =
-            || folder.is_absolute() && rustix::fs::statfs(folder).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC);
+        let is_in_memory = || {
+            folder.is_absolute()
+                && rustix::fs::statfs(folder).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC)
+        };
         if !(mappings.is_empty() || is_in_memory()) {
             let (folder, prefix) = (folder.display(), crate::settings::PREFIX);
             return Err(format!(
@@ -35,25 +37,47 @@ impl Files {
             )
             .into());
         }
-        Ok(Self { folder: folder.into(), mappings: mappings.into() })
+        Ok(Self {
+            folder: folder.into(),
+            mappings: mappings.into(),
+        })
     }
 
     /// In the order of the mappings.
     pub fn contents(&self, delivery: &Delivery) -> Result<Vec<Vec<u8>>, Failure> {
-        let content = |FileMapping { path, field, file, is_base64, .. }: &FileMapping| {
-            let value = delivery.variables.iter().find(|it| it.is_file && it.name == *file);
-            let value =
-                value.ok_or_else(|| format!("the Port sent nothing for {file}.\n  Upgrade the Port."))?.expose();
+        let content = |FileMapping {
+                           path,
+                           field,
+                           file,
+                           is_base64,
+                           ..
+                       }: &FileMapping| {
+            let value = delivery
+                .variables
+                .iter()
+                .find(|it| it.is_file && it.name == *file);
+            let value = value
+                .ok_or_else(|| format!("the Port sent nothing for {file}.\n  Upgrade the Port."))?
+                .expose();
             if !is_base64 {
                 return Ok(value.to_vec());
             }
-            let mut text = Vec::from_iter(value.iter().copied().filter(|byte| !byte.is_ascii_whitespace()));
+            let mut text = Vec::from_iter(
+                value
+                    .iter()
+                    .copied()
+                    .filter(|byte| !byte.is_ascii_whitespace()),
+            );
             while text.pop_if(|last| *last == b'=').is_some() {}
             BASE64_NOPAD.decode(&text).map_err(|_| {
                 format!("the field {field:?} in {path} is not base64.\n  Store it so, or take :base64 off {file}.")
             })
         };
-        Ok(self.mappings.iter().map(content).collect::<Result<_, String>>()?)
+        Ok(self
+            .mappings
+            .iter()
+            .map(content)
+            .collect::<Result<_, String>>()?)
     }
 
     /// All of them change, or none.
@@ -66,13 +90,14 @@ impl Files {
         let in_use = fs::read_link(self.folder.join(CURRENT)).unwrap_or_default();
         self.remove_versions_but(&in_use);
         let version = PathBuf::from(format!("{VERSION}{:016x}", fastrand::u64(..)));
-        self.write_version(&self.folder.join(&version), contents).map_err(|error| {
-            self.remove_versions_but(&in_use);
-            format!(
-                "cannot write the files in {}: {error}.\n  Check the container's memory limit.",
-                self.folder.display()
-            )
-        })?;
+        self.write_version(&self.folder.join(&version), contents)
+            .map_err(|error| {
+                self.remove_versions_but(&in_use);
+                format!(
+                    "cannot write the files in {}: {error}.\n  Check the container's memory limit.",
+                    self.folder.display()
+                )
+            })?;
         self.link_all()?;
         replace_link(&self.folder.join(CURRENT), &version)?;
         // Again, since some apps reload when something changes in their files' folder.
@@ -90,7 +115,11 @@ impl Files {
         fs::create_dir(folder)?;
         fs::set_permissions(folder, Permissions::from_mode(0o755))?;
         for ((mapping, name), content) in self.named().zip(contents) {
-            let mut file = File::options().write(true).create_new(true).mode(0o400).open(folder.join(name))?;
+            let mut file = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o400)
+                .open(folder.join(name))?;
             file.write_all(&content)?;
             file.set_permissions(Permissions::from_mode(mapping.mode))?;
         }
@@ -98,21 +127,29 @@ impl Files {
     }
 
     fn link_all(&self) -> Result<(), Failure> {
-        self.named()
-            .try_for_each(|(mapping, name)| replace_link(mapping.file.as_ref(), &self.folder.join(CURRENT).join(name)))
+        self.named().try_for_each(|(mapping, name)| {
+            replace_link(mapping.file.as_ref(), &self.folder.join(CURRENT).join(name))
+        })
     }
 
     /// Each with the name of its content, which ends as its own does, for apps that go by the extension.
     fn named(&self) -> impl Iterator<Item = (&FileMapping, String)> {
-        self.mappings
-            .iter()
-            .zip(0..)
-            .map(|(it, number)| (it, format!("{SECRET_FILE_PREFIX}{number}.{}", it.folder_and_name().1)))
+        self.mappings.iter().zip(0..).map(|(it, number)| {
+            (
+                it,
+                format!("{SECRET_FILE_PREFIX}{number}.{}", it.folder_and_name().1),
+            )
+        })
     }
 
     fn remove_versions_but(&self, kept: &Path) {
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(VERSION.as_bytes()) && entry.file_name() != kept {
+            if entry
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(VERSION.as_bytes())
+                && entry.file_name() != kept
+            {
                 _ = fs::remove_dir_all(entry.path());
             }
         }
@@ -122,7 +159,13 @@ impl Files {
 fn replace_link(link: &Path, target: &Path) -> Result<(), Failure> {
     let next = link.with_file_name("..next");
     _ = fs::remove_file(&next);
-    symlink(target, &next).and_then(|()| fs::rename(&next, link)).map_err(|error| {
-        format!("cannot make {}: {error}.\n  Its folder must exist, and be writable.", link.display()).into()
-    })
+    symlink(target, &next)
+        .and_then(|()| fs::rename(&next, link))
+        .map_err(|error| {
+            format!(
+                "cannot make {}: {error}.\n  Its folder must exist, and be writable.",
+                link.display()
+            )
+            .into()
+        })
 }

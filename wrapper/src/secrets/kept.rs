@@ -25,16 +25,24 @@ impl<M: Message + Default> Kept<M> {
     pub fn new(message: &M) -> Result<Self, Failure> {
         let (canary, length): (Canary, _) = (random_bytes(), message.encoded_len());
         let pages = Pages::new(length + 2 * canary.len());
-        let mut pages = pages.map_err(|error| format!("there is no memory for the secrets: {error}"))?;
+        let mut pages =
+            pages.map_err(|error| format!("there is no memory for the secrets: {error}"))?;
         let mut rest = pages.bytes_mut();
         std::io::Write::write_all(&mut rest, &canary)?;
         message.encode(&mut rest)?;
         std::io::Write::write_all(&mut rest, &canary)?;
-        Ok(Self { pages, length, canary, message: PhantomData })
+        Ok(Self {
+            pages,
+            length,
+            canary,
+            message: PhantomData,
+        })
     }
 
     pub fn open(&self) -> Result<M, Failure> {
-        let body = self.body().ok_or("the wrapper's secret memory was overwritten, so it is not used")?;
+        let body = self
+            .body()
+            .ok_or("the wrapper's secret memory was overwritten, so it is not used")?;
         Ok(M::decode(body)?)
     }
 
@@ -47,7 +55,11 @@ impl<M: Message + Default> Kept<M> {
     }
 
     fn body(&self) -> Option<&[u8]> {
-        let (body, after) = self.pages.bytes().strip_prefix(&self.canary)?.split_at_checked(self.length)?;
+        let (body, after) = self
+            .pages
+            .bytes()
+            .strip_prefix(&self.canary)?
+            .split_at_checked(self.length)?;
         after.starts_with(&self.canary).then_some(body)
     }
 }

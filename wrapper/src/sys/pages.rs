@@ -31,8 +31,19 @@ impl Pages {
     pub fn new(at_least: usize) -> io::Result<Self> {
         let (page, length) = (page_size(), at_least.next_multiple_of(page_size()));
         // SAFETY: the kernel chooses an unused address.
-        let mapping = unsafe { mm::mmap_anonymous(ptr::null_mut(), length + 2 * page, READ_WRITE, MapFlags::PRIVATE) }?;
-        let mut pages = Self { mapping, length, not_secret: None };
+        let mapping = unsafe {
+            mm::mmap_anonymous(
+                ptr::null_mut(),
+                length + 2 * page,
+                READ_WRITE,
+                MapFlags::PRIVATE,
+            )
+        }?;
+        let mut pages = Self {
+            mapping,
+            length,
+            not_secret: None,
+        };
         pages.not_secret = pages.make_secret().err();
         // SAFETY: all of these lie within the mapping, and nothing refers to the guards.
         unsafe {
@@ -61,20 +72,45 @@ impl Pages {
 
     fn make_secret(&mut self) -> io::Result<()> {
         // SAFETY: the call takes no pointer, and returns a descriptor that nothing else owns.
-        let file =
-            unsafe { OwnedFd::from_raw_fd(check(libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC) as i32)?) };
+        let file = unsafe {
+            OwnedFd::from_raw_fd(check(
+                libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC) as i32,
+            )?)
+        };
         rustix::fs::ftruncate(&file, self.length as u64)?;
         // It is mapped elsewhere first, since a fixed mapping that a limit refuses leaves a hole.
         // SAFETY: each write is to the start of a new page, and the move only replaces pages of this mapping, which
         // nothing refers to yet.
         unsafe {
-            let secret = mm::mmap(ptr::null_mut(), self.length, READ_WRITE, MapFlags::SHARED, file, 0)?;
+            let secret = mm::mmap(
+                ptr::null_mut(),
+                self.length,
+                READ_WRITE,
+                MapFlags::SHARED,
+                file,
+                0,
+            )?;
             // Some kernels count all of a user's secret pages against the limit, and only when each is first touched.
             // Our own write would then get SIGBUS, where a system call's gets an error.
-            let touch = |offset| check(libc::getrlimit(libc::RLIMIT_MEMLOCK, secret.byte_add(offset).cast())).map(drop);
-            let moved = (0..self.length).step_by(page_size()).try_for_each(touch).and_then(|()| {
-                Ok(mm::mremap_fixed(secret, self.length, self.length, MremapFlags::MAYMOVE, self.start())?)
-            });
+            let touch = |offset| {
+                check(libc::getrlimit(
+                    libc::RLIMIT_MEMLOCK,
+                    secret.byte_add(offset).cast(),
+                ))
+                .map(drop)
+            };
+            let moved = (0..self.length)
+                .step_by(page_size())
+                .try_for_each(touch)
+                .and_then(|()| {
+                    Ok(mm::mremap_fixed(
+                        secret,
+                        self.length,
+                        self.length,
+                        MremapFlags::MAYMOVE,
+                        self.start(),
+                    )?)
+                });
             moved.inspect_err(|_| _ = mm::munmap(secret, self.length))?;
         }
         Ok(())

@@ -76,11 +76,20 @@ impl Launch {
     /// Becomes the program, and returns only if that fails.
     pub fn exec(self, signals: &Signals) -> io::Error {
         _ = process::set_child_subreaper(None);
-        self.exec_with(&pointers(&self.arguments), &pointers(&self.environment), signals)
+        self.exec_with(
+            &pointers(&self.arguments),
+            &pointers(&self.environment),
+            signals,
+        )
     }
 
     /// The program gets the signal mask that the wrapper was given.
-    fn exec_with(&self, arguments: &[*const c_char], environment: &[*const c_char], signals: &Signals) -> io::Error {
+    fn exec_with(
+        &self,
+        arguments: &[*const c_char],
+        environment: &[*const c_char],
+        signals: &Signals,
+    ) -> io::Error {
         // SAFETY: both lists come from `pointers` over `self`, and the descriptors that are replaced are the standard
         // ones, which nothing owns.
         unsafe {
@@ -90,12 +99,19 @@ impl Launch {
             // Rust's runtime ignores SIGPIPE, and an ignored signal would stay so across exec.
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
             libc::sigprocmask(libc::SIG_SETMASK, &signals.original, ptr::null_mut());
-            libc::execve(self.program.as_ptr(), arguments.as_ptr(), environment.as_ptr());
+            libc::execve(
+                self.program.as_ptr(),
+                arguments.as_ptr(),
+                environment.as_ptr(),
+            );
         }
         io::Error::last_os_error()
     }
 }
 
 fn pointers(list: &[CString]) -> Vec<*const c_char> {
-    list.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect()
+    list.iter()
+        .map(|text| text.as_ptr())
+        .chain([ptr::null()])
+        .collect()
 }

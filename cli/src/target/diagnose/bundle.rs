@@ -33,49 +33,124 @@ pub struct Arguments {
     #[command(flatten)]
     operator: OperatorNamespace,
     /// Where to write it
-    #[arg(long, short, default_value = "cloudtaser-debug.tar.gz", value_name = "FILE")]
+    #[arg(
+        long,
+        short,
+        default_value = "cloudtaser-debug.tar.gz",
+        value_name = "FILE"
+    )]
     output: PathBuf,
 }
 
 pub async fn run(cluster: &Cluster, Arguments { operator, output }: Arguments) -> Result<()> {
     let (installation, everything) = (&cluster.installation(&operator).await?, ListParams::default);
-    let kubernetes = call(cluster.api.apiserver_version()).await.map(|it| it.git_version).ok();
-    let (own_pods, ours) =
-        (Api::<Pod>::namespaced(cluster.api.clone(), &installation.namespace), "app.kubernetes.io/part-of=cloudtaser");
+    let kubernetes = call(cluster.api.apiserver_version())
+        .await
+        .map(|it| it.git_version)
+        .ok();
+    let (own_pods, ours) = (
+        Api::<Pod>::namespaced(cluster.api.clone(), &installation.namespace),
+        "app.kubernetes.io/part-of=cloudtaser",
+    );
     let node = |node: Node| json!({ "name": node.name_any(), "labels": node.labels(), "system": node.status.as_ref().map(|it| &it.node_info) });
     let event = |it: Event| json!({ "time": it.last_timestamp, "about": it.involved_object, "reason": it.reason, "message": it.message });
     let parts = [
-        ("versions", Ok(json!({ "cli": stamp::version(), "chart": installation.version, "kubernetes": kubernetes }))),
-        ("checks", health::every_hop(cluster, installation).await.map(|checks| json!(checks))),
+        (
+            "versions",
+            Ok(
+                json!({ "cli": stamp::version(), "chart": installation.version, "kubernetes": kubernetes }),
+            ),
+        ),
+        (
+            "checks",
+            health::every_hop(cluster, installation)
+                .await
+                .map(|checks| json!(checks)),
+        ),
         ("nodes", all(cluster, everything(), node).await),
-        ("agents", all(cluster, everything(), without_metadata::<CloudTaserNode>).await),
-        ("links", all(cluster, everything(), without_metadata::<CloudTaserLink>).await),
-        ("configs", all(cluster, everything(), without_metadata::<CloudTaserConfig>).await),
-        ("cluster-configs", all(cluster, everything(), without_metadata::<ClusterCloudTaserConfig>).await),
-        ("own-pods", all(cluster, everything().labels(ours), outline).await),
-        ("injected-pods", all(cluster, everything().labels(INJECTED_LABEL), outline).await),
-        ("events", all(cluster, everything().fields("source=cloudtaser-operator"), event).await),
+        (
+            "agents",
+            all(cluster, everything(), without_metadata::<CloudTaserNode>).await,
+        ),
+        (
+            "links",
+            all(cluster, everything(), without_metadata::<CloudTaserLink>).await,
+        ),
+        (
+            "configs",
+            all(cluster, everything(), without_metadata::<CloudTaserConfig>).await,
+        ),
+        (
+            "cluster-configs",
+            all(
+                cluster,
+                everything(),
+                without_metadata::<ClusterCloudTaserConfig>,
+            )
+            .await,
+        ),
+        (
+            "own-pods",
+            all(cluster, everything().labels(ours), outline).await,
+        ),
+        (
+            "injected-pods",
+            all(cluster, everything().labels(INJECTED_LABEL), outline).await,
+        ),
+        (
+            "events",
+            all(
+                cluster,
+                everything().fields("source=cloudtaser-operator"),
+                event,
+            )
+            .await,
+        ),
     ];
     // What cannot be read is said in its place, since a broken cluster is when a bundle is wanted.
     let as_file = |(name, part): (&str, Result<Value>)| {
         (
             format!("{name}.json"),
-            format!("{:#}\n", part.unwrap_or_else(|error| json!({ "error": format!("{error:#}") }))),
+            format!(
+                "{:#}\n",
+                part.unwrap_or_else(|error| json!({ "error": format!("{error:#}") }))
+            ),
         )
     };
     let mut contents = BTreeMap::from(parts.map(as_file));
 
-    let is_ready =
-        |pod: &Pod| pod.status.iter().flat_map(|it| it.container_statuses.iter().flatten()).all(|it| it.ready);
-    let order = |pod: Pod| Some((is_ready(&pod), !pod.name_any().contains("operator"), pod.name_any()));
-    let mut pods = list_in_pages(&own_pods, everything().labels(ours), order).await.unwrap_or_default();
+    let is_ready = |pod: &Pod| {
+        pod.status
+            .iter()
+            .flat_map(|it| it.container_statuses.iter().flatten())
+            .all(|it| it.ready)
+    };
+    let order = |pod: Pod| {
+        Some((
+            is_ready(&pod),
+            !pod.name_any().contains("operator"),
+            pod.name_any(),
+        ))
+    };
+    let mut pods = list_in_pages(&own_pods, everything().labels(ours), order)
+        .await
+        .unwrap_or_default();
     pods.sort();
     for (.., name) in pods.iter().take(MAX_LOGS) {
         for (previous, suffix) in [(false, ""), (true, ".previous")] {
-            let log =
-                call(own_pods.logs(name, &LogParams { previous, tail_lines: Some(LOG_LINES), ..LogParams::default() }))
-                    .await;
-            let log = log.map_or_else(|error| (!previous).then(|| format!("cannot read it: {error}\n")), Some);
+            let log = call(own_pods.logs(
+                name,
+                &LogParams {
+                    previous,
+                    tail_lines: Some(LOG_LINES),
+                    ..LogParams::default()
+                },
+            ))
+            .await;
+            let log = log.map_or_else(
+                |error| (!previous).then(|| format!("cannot read it: {error}\n")),
+                Some,
+            );
             contents.extend(log.map(|log| (format!("logs/{name}{suffix}.log"), log)));
         }
     }
@@ -87,11 +162,21 @@ pub async fn run(cluster: &Cluster, Arguments { operator, output }: Arguments) -
     Ok(())
 }
 
-async fn all<K>(cluster: &Cluster, which: ListParams, describe: impl Fn(K) -> Value) -> Result<Value>
+async fn all<K>(
+    cluster: &Cluster,
+    which: ListParams,
+    describe: impl Fn(K) -> Value,
+) -> Result<Value>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + std::fmt::Debug,
 {
-    Ok(list_in_pages(&Api::all(cluster.api.clone()), which, |object| Some(describe(object))).await?.into())
+    Ok(
+        list_in_pages(&Api::all(cluster.api.clone()), which, |object| {
+            Some(describe(object))
+        })
+        .await?
+        .into(),
+    )
 }
 
 fn without_metadata<K: Resource + Serialize>(object: K) -> Value {
@@ -112,8 +197,15 @@ fn outline(pod: Pod) -> Value {
         let [now, before] = [&it.state, &it.last_state].map(|it| it.as_ref().map(state));
         json!({ "name": it.name, "image": it.image, "ready": it.ready, "restarts": it.restart_count, "now": now, "before": before })
     };
-    let statuses =
-        pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses)).flatten();
+    let statuses = pod
+        .status
+        .iter()
+        .flat_map(|it| {
+            it.init_container_statuses
+                .iter()
+                .chain(&it.container_statuses)
+        })
+        .flatten();
     json!({
         "namespace": pod.namespace(),
         "name": pod.name_any(),
@@ -130,7 +222,11 @@ fn archive(contents: &BTreeMap<String, String>) -> Result<Vec<u8>> {
         header.set_mode(0o600);
         header.set_size(content.len() as u64);
         header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());
-        archive.append_data(&mut header, format!("cloudtaser-debug/{name}"), content.as_bytes())?;
+        archive.append_data(
+            &mut header,
+            format!("cloudtaser-debug/{name}"),
+            content.as_bytes(),
+        )?;
     }
     Ok(archive.into_inner()?.finish()?)
 }

@@ -5,7 +5,9 @@ use cloudtaser_kube_api::annotations::{ENROL_LABEL, INJECT, INJECTED_LABEL, opts
 use cloudtaser_kube_api::link::{INTRODUCED, READY, RELAY_CONNECTED, SIGNING_KEYS_TRUSTED};
 use cloudtaser_kube_api::node::CloudTaserNode;
 use cloudtaser_kube_api::{call, list_in_pages};
-use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration,
+};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::api::{ListParams, PostParams};
@@ -18,23 +20,45 @@ use crate::target::cluster::{Cluster, Installation, OPERATOR, WEBHOOK, is_never_
 const NODE_GUIDE: &str = "docs/agent.md says how to qualify a node.";
 
 pub async fn operator(cluster: &Cluster, installation: &Installation) -> Result<Check> {
-    let Installation { namespace, version, settings, .. } = installation;
-    let found = call(Api::<Deployment>::namespaced(cluster.api.clone(), namespace).get_opt(OPERATOR)).await;
+    let Installation {
+        namespace,
+        version,
+        settings,
+        ..
+    } = installation;
+    let found =
+        call(Api::<Deployment>::namespaced(cluster.api.clone(), namespace).get_opt(OPERATOR)).await;
     let Some(found) = found.context("cannot read the operator's Deployment")? else {
-        return Ok(Check::failed("operator", "its Deployment is gone", format!("Run: {}", cluster.command("install"))));
+        return Ok(Check::failed(
+            "operator",
+            "its Deployment is gone",
+            format!("Run: {}", cluster.command("install")),
+        ));
     };
     let (wanted, ready) = (
         found.spec.and_then(|it| it.replicas).unwrap_or(1),
         found.status.and_then(|it| it.ready_replicas).unwrap_or(0),
     );
-    let mode = if settings.direct.is_some() { "in direct mode" } else { "through a Port" };
+    let mode = if settings.direct.is_some() {
+        "in direct mode"
+    } else {
+        "through a Port"
+    };
     let finding = format!("{ready} of {wanted} replicas ready, version {version}, {mode}");
-    let see = format!("See: {}", cluster.kubectl(&format!("-n {namespace} describe pods")));
+    let see = format!(
+        "See: {}",
+        cluster.kubectl(&format!("-n {namespace} describe pods"))
+    );
     Ok(match (ready, wanted) {
         (_, 0) => Check::failed(
             "operator",
             finding,
-            format!("Run: {}", cluster.kubectl(&format!("-n {namespace} scale deployment {OPERATOR} --replicas 1"))),
+            format!(
+                "Run: {}",
+                cluster.kubectl(&format!(
+                    "-n {namespace} scale deployment {OPERATOR} --replicas 1"
+                ))
+            ),
         ),
         (0, _) => Check::failed("operator", finding, see),
         _ if ready < wanted => Check::warning("operator", finding, see),
@@ -43,10 +67,14 @@ pub async fn operator(cluster: &Cluster, installation: &Installation) -> Result<
 }
 
 pub async fn webhook(cluster: &Cluster) -> Result<Check> {
-    let mutating =
-        call(Api::<MutatingWebhookConfiguration>::all(cluster.api.clone()).get_metadata_opt(WEBHOOK)).await?;
-    let validating =
-        call(Api::<ValidatingWebhookConfiguration>::all(cluster.api.clone()).get_metadata_opt(WEBHOOK)).await?;
+    let mutating = call(
+        Api::<MutatingWebhookConfiguration>::all(cluster.api.clone()).get_metadata_opt(WEBHOOK),
+    )
+    .await?;
+    let validating = call(
+        Api::<ValidatingWebhookConfiguration>::all(cluster.api.clone()).get_metadata_opt(WEBHOOK),
+    )
+    .await?;
     Ok(match (mutating, validating) {
         (Some(_), Some(_)) => Check::ok("webhook", "is registered"),
         _ => Check::failed(
@@ -62,30 +90,55 @@ pub async fn admission(cluster: &Cluster, namespace: &str) -> Result<Check> {
     const MISTAKE: &str = "cloudtaser.io/probe";
     let metadata = json!({ "generateName": "cloudtaser-probe-", "annotations": { MISTAKE: "" } });
     let pod = json!({ "metadata": metadata, "spec": { "containers": [{ "name": "probe", "image": "probe" }] } });
-    let (pods, only_asking) =
-        (Api::<Pod>::namespaced(cluster.api.clone(), namespace), PostParams { dry_run: true, ..Default::default() });
+    let (pods, only_asking) = (
+        Api::<Pod>::namespaced(cluster.api.clone(), namespace),
+        PostParams {
+            dry_run: true,
+            ..Default::default()
+        },
+    );
     let fix = "Let the API server reach the operator's pods at operator.webhook.port. A private cluster needs a firewall rule.";
-    Ok(match call(pods.create(&only_asking, &serde_json::from_value(pod)?)).await {
-        Err(error) if error.message.contains(&format!("annotation {MISTAKE}")) => {
-            Check::ok("admission", format!("answers for {namespace}"))
-        }
-        Err(error) if error.message.contains("cloudtaser.io") => Check::failed("admission", error, fix),
-        Err(error) => Check::warning("admission", format!("could not be tried in {namespace}: {error}"), ""),
-        Ok(_) => Check::failed(
-            "admission",
-            format!("is not asked about pods in {namespace}"),
-            format!("Run: {}", cluster.command("install")),
-        ),
-    })
+    Ok(
+        match call(pods.create(&only_asking, &serde_json::from_value(pod)?)).await {
+            Err(error) if error.message.contains(&format!("annotation {MISTAKE}")) => {
+                Check::ok("admission", format!("answers for {namespace}"))
+            }
+            Err(error) if error.message.contains("cloudtaser.io") => {
+                Check::failed("admission", error, fix)
+            }
+            Err(error) => Check::warning(
+                "admission",
+                format!("could not be tried in {namespace}: {error}"),
+                "",
+            ),
+            Ok(_) => Check::failed(
+                "admission",
+                format!("is not asked about pods in {namespace}"),
+                format!("Run: {}", cluster.command("install")),
+            ),
+        },
+    )
 }
 
 /// From the introduction to the store, up to the first that fails.
 pub async fn link(cluster: &Cluster, installation: &Installation) -> Result<Vec<Check>> {
-    let logs =
-        format!("See: {}", cluster.kubectl(&format!("-n {} logs deployment/{OPERATOR}", installation.namespace)));
+    let logs = format!(
+        "See: {}",
+        cluster.kubectl(&format!(
+            "-n {} logs deployment/{OPERATOR}",
+            installation.namespace
+        ))
+    );
     let link = cluster.link(installation).await?;
-    let Some((link, ready)) = link.as_ref().and_then(|link| Some((link, link.condition(READY)?))) else {
-        return Ok(vec![Check::failed("link", "the operator has not reported on it yet", logs)]);
+    let Some((link, ready)) = link
+        .as_ref()
+        .and_then(|link| Some((link, link.condition(READY)?)))
+    else {
+        return Ok(vec![Check::failed(
+            "link",
+            "the operator has not reported on it yet",
+            logs,
+        )]);
     };
     let part = match ready.reason.as_str() {
         _ if installation.settings.direct.is_some() => "store",
@@ -104,9 +157,13 @@ pub async fn link(cluster: &Cluster, installation: &Installation) -> Result<Vec<
     let mut checks = Vec::new();
     for (name, part) in hops {
         match link.condition(name) {
-            Some(it) if link.is(name) => checks.push(Check::ok(part, it.message.trim_end_matches('.'))),
+            Some(it) if link.is(name) => {
+                checks.push(Check::ok(part, it.message.trim_end_matches('.')))
+            }
             // The others then only repeat its cause.
-            Some(it) if name == READY || link.is(READY) => checks.push(Check::of_message(part, &it.message, &logs)),
+            Some(it) if name == READY || link.is(READY) => {
+                checks.push(Check::of_message(part, &it.message, &logs))
+            }
             _ => {}
         }
     }
@@ -115,15 +172,29 @@ pub async fn link(cluster: &Cluster, installation: &Installation) -> Result<Vec<
 
 pub async fn nodes(cluster: &Cluster, installation: &Installation) -> Result<Vec<Check>> {
     if installation.settings.agent.is_none() {
-        let fix = format!("To turn it on: {}", cluster.command("install --set ebpf.enabled=true"));
-        return Ok(vec![Check::warning("nodes", "the agent is off, so root on a node can read an app's memory", fix)]);
+        let fix = format!(
+            "To turn it on: {}",
+            cluster.command("install --set ebpf.enabled=true")
+        );
+        return Ok(vec![Check::warning(
+            "nodes",
+            "the agent is off, so root on a node can read an app's memory",
+            fix,
+        )]);
     }
     let judge = |node: CloudTaserNode| {
-        let (name, status) = (format!("node {}", node.name_any()), node.status.clone().unwrap_or_default());
+        let (name, status) = (
+            format!("node {}", node.name_any()),
+            node.status.clone().unwrap_or_default(),
+        );
         Some(match node.is_ready() {
             Ok(()) => Check::ok(
                 name,
-                format!("mode {}, tier {}", status.mode.unwrap_or_default(), status.kernel_tier.unwrap_or_default()),
+                format!(
+                    "mode {}, tier {}",
+                    status.mode.unwrap_or_default(),
+                    status.kernel_tier.unwrap_or_default()
+                ),
             ),
             Err(why) => Check::of_message(name, &why, NODE_GUIDE),
         })
@@ -131,31 +202,61 @@ pub async fn nodes(cluster: &Cluster, installation: &Installation) -> Result<Vec
     let all = list_in_pages(&Api::all(cluster.api.clone()), ListParams::default(), judge)
         .await
         .context("cannot list the CloudTaserNodes")?;
-    let fix =
-        format!("Give a node the labels of ebpf.nodeSelector. See: {}", cluster.kubectl("get nodes --show-labels"));
-    Ok(if all.is_empty() { vec![Check::failed("nodes", "none is in the agent's pool", fix)] } else { all })
+    let fix = format!(
+        "Give a node the labels of ebpf.nodeSelector. See: {}",
+        cluster.kubectl("get nodes --show-labels")
+    );
+    Ok(if all.is_empty() {
+        vec![Check::failed("nodes", "none is in the agent's pool", fix)]
+    } else {
+        all
+    })
 }
 
 /// Fails unless a protected pod has somewhere to run.
 pub async fn any_node(cluster: &Cluster, installation: &Installation) -> Result<Check> {
     let all = nodes(cluster, installation).await?;
-    let best = all.iter().find(|check| !check.has_failed()).or(all.first()).context("no node")?.clone();
+    let best = all
+        .iter()
+        .find(|check| !check.has_failed())
+        .or(all.first())
+        .context("no node")?
+        .clone();
     let finding = format!("no node qualifies ({}: {})", best.part, best.finding);
-    Ok(if best.has_failed() { Check { part: "nodes".into(), finding, ..best } } else { best })
+    Ok(if best.has_failed() {
+        Check {
+            part: "nodes".into(),
+            finding,
+            ..best
+        }
+    } else {
+        best
+    })
 }
 
-pub async fn enrolled_namespaces(cluster: &Cluster, installation: &Installation) -> Result<Vec<String>> {
+pub async fn enrolled_namespaces(
+    cluster: &Cluster,
+    installation: &Installation,
+) -> Result<Vec<String>> {
     let counts = |it: Namespace| {
         Some(it.name_any()).filter(|name| {
-            !is_never_injected(name, &installation.namespace) && it.metadata.deletion_timestamp.is_none()
+            !is_never_injected(name, &installation.namespace)
+                && it.metadata.deletion_timestamp.is_none()
         })
     };
     let enrolled = ListParams::default().labels(&format!("{ENROL_LABEL}=true"));
-    list_in_pages(&Api::all(cluster.api.clone()), enrolled, counts).await.context("cannot list the namespaces")
+    list_in_pages(&Api::all(cluster.api.clone()), enrolled, counts)
+        .await
+        .context("cannot list the namespaces")
 }
 
 /// Why a pod that asks for secrets has no wrapper.
-pub fn not_injected(cluster: &Cluster, pod: &Pod, is_enrolled: bool, operators_namespace: &str) -> Check {
+pub fn not_injected(
+    cluster: &Cluster,
+    pod: &Pod,
+    is_enrolled: bool,
+    operators_namespace: &str,
+) -> Check {
     let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
     let part = format!("pod {namespace}/{name}");
     let delete = cluster.kubectl(&format!("-n {namespace} delete pod {name}"));
@@ -170,7 +271,11 @@ pub fn not_injected(cluster: &Cluster, pod: &Pod, is_enrolled: bool, operators_n
             format!("Put {INJECT}: \"true\" among the annotations of its pod template."),
         )
     } else if is_never_injected(&namespace, operators_namespace) {
-        Check::failed(part, format!("pods in {namespace} are never injected"), "Move it to another namespace.")
+        Check::failed(
+            part,
+            format!("pods in {namespace} are never injected"),
+            "Move it to another namespace.",
+        )
     } else if is_enrolled {
         Check::failed(
             part,
@@ -178,7 +283,9 @@ pub fn not_injected(cluster: &Cluster, pod: &Pod, is_enrolled: bool, operators_n
             format!("Now {again}"),
         )
     } else {
-        let label = cluster.kubectl(&format!("label namespace {namespace} {ENROL_LABEL}=true --overwrite"));
+        let label = cluster.kubectl(&format!(
+            "label namespace {namespace} {ENROL_LABEL}=true --overwrite"
+        ));
         Check::failed(
             part,
             format!("the namespace {namespace} is not enrolled"),

@@ -30,11 +30,21 @@ pub enum Start {
 
 /// The first container that is not done, in the order in which they start. One that waits for another comes last.
 pub async fn first_unfinished(api: &Client, pod: &Pod) -> Result<Option<(String, Start)>> {
-    let statuses =
-        pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses)).flatten();
+    let statuses = pod
+        .status
+        .iter()
+        .flat_map(|it| {
+            it.init_container_statuses
+                .iter()
+                .chain(&it.container_statuses)
+        })
+        .flatten();
     let (mut statuses, mut waiting) = (statuses.peekable(), None);
     if statuses.peek().is_none() {
-        return Ok(Some((String::new(), Start::Waiting("the kubelet has not reported on it yet".into()))));
+        return Ok(Some((
+            String::new(),
+            Start::Waiting("the kubelet has not reported on it yet".into()),
+        )));
     }
     for status in statuses {
         match of_container(api, pod, status).await? {
@@ -47,29 +57,57 @@ pub async fn first_unfinished(api: &Client, pod: &Pod) -> Result<Option<(String,
 }
 
 pub fn wrappers_message(ended: &ContainerStateTerminated) -> Option<&str> {
-    Some(ended.message.as_ref().filter(|_| ended.exit_code == i32::from(FAILED))?.strip_prefix(LOG_PREFIX)?.trim())
+    Some(
+        ended
+            .message
+            .as_ref()
+            .filter(|_| ended.exit_code == i32::from(FAILED))?
+            .strip_prefix(LOG_PREFIX)?
+            .trim(),
+    )
 }
 
 async fn of_container(api: &Client, pod: &Pod, status: &ContainerStatus) -> Result<Start> {
-    let (state, before) = (status.state.clone().unwrap_or_default(), status.last_state.clone().unwrap_or_default());
-    let ended = state.terminated.or(before.terminated).map(|ended| match wrappers_message(&ended) {
-        Some(message) => Start::Refused(message.into()),
-        None if ended.exit_code == 0 && state.waiting.is_none() => Start::Done,
-        None => {
-            let how = match ended.reason.as_deref() {
-                None | Some("Error" | "Completed") => "by itself",
-                Some(reason) => &format!("as {reason}"),
-            };
-            Start::Failed { how: format!("{how}, with status {}", ended.exit_code), restarts: status.restart_count }
-        }
-    });
+    let (state, before) = (
+        status.state.clone().unwrap_or_default(),
+        status.last_state.clone().unwrap_or_default(),
+    );
+    let ended =
+        state
+            .terminated
+            .or(before.terminated)
+            .map(|ended| match wrappers_message(&ended) {
+                Some(message) => Start::Refused(message.into()),
+                None if ended.exit_code == 0 && state.waiting.is_none() => Start::Done,
+                None => {
+                    let how = match ended.reason.as_deref() {
+                        None | Some("Error" | "Completed") => "by itself",
+                        Some(reason) => &format!("as {reason}"),
+                    };
+                    Start::Failed {
+                        how: format!("{how}, with status {}", ended.exit_code),
+                        restarts: status.restart_count,
+                    }
+                }
+            });
     if state.running.is_none() {
         let waiting = state.waiting.unwrap_or_default();
-        return Ok(ended
-            .unwrap_or(Start::Waiting(Vec::from_iter(waiting.reason.into_iter().chain(waiting.message)).join(": "))));
+        return Ok(ended.unwrap_or(Start::Waiting(
+            Vec::from_iter(waiting.reason.into_iter().chain(waiting.message)).join(": "),
+        )));
     }
-    let mut own = pod.spec.iter().flat_map(containers).filter(|it| it.name == status.name);
-    if !own.any(|it| it.command.iter().chain(&it.args).flatten().any(|word| word == WRAPPER_PATH)) {
+    let mut own = pod
+        .spec
+        .iter()
+        .flat_map(containers)
+        .filter(|it| it.name == status.name);
+    if !own.any(|it| {
+        it.command
+            .iter()
+            .chain(&it.args)
+            .flatten()
+            .any(|word| word == WRAPPER_PATH)
+    }) {
         return Ok(Start::Done);
     }
     let log = start_of_log(api, pod, &status.name).await?;
@@ -79,7 +117,10 @@ async fn of_container(api: &Client, pod: &Pod, status: &ContainerStatus) -> Resu
     for line in log.lines().filter(|line| !line.starts_with("  ")) {
         let line = line.strip_prefix(LOG_PREFIX).map(str::trim_start);
         has_started |= line.is_none_or(|line| line.starts_with(DELIVERED));
-        retrying = line.and_then(|line| line.strip_prefix(RETRYING)).map(String::from).or(retrying);
+        retrying = line
+            .and_then(|line| line.strip_prefix(RETRYING))
+            .map(String::from)
+            .or(retrying);
     }
     Ok(match (retrying, ended) {
         _ if has_started => Start::Done,
@@ -92,11 +133,21 @@ async fn of_container(api: &Client, pod: &Pod, status: &ContainerStatus) -> Resu
 /// As bytes, since the limit can fall inside a character.
 async fn start_of_log(api: &Client, pod: &Pod, container: &str) -> Result<Vec<u8>> {
     let pods = Api::<Pod>::namespaced(api.clone(), &pod.namespace().unwrap_or_default());
-    let which = LogParams { container: Some(container.into()), limit_bytes: Some(LOG_BYTES), ..LogParams::default() };
+    let which = LogParams {
+        container: Some(container.into()),
+        limit_bytes: Some(LOG_BYTES),
+        ..LogParams::default()
+    };
     let mut log = Vec::new();
     let read = async {
-        pods.log_stream(&pod.name_any(), &which).await?.read_to_end(&mut log).await.map_err(kube::Error::ReadEvents)
+        pods.log_stream(&pod.name_any(), &which)
+            .await?
+            .read_to_end(&mut log)
+            .await
+            .map_err(kube::Error::ReadEvents)
     };
-    call(read).await.with_context(|| format!("cannot read the log of {container}"))?;
+    call(read)
+        .await
+        .with_context(|| format!("cannot read the log of {container}"))?;
     Ok(log)
 }

@@ -28,11 +28,24 @@ pub struct Arguments {
     json: bool,
 }
 
-pub async fn run(cluster: &Cluster, Arguments { pod, namespace, json }: Arguments) -> Result<()> {
-    let namespace = namespace.map_or_else(|| cluster.config.default_namespace.clone(), |it| it.to_string());
+pub async fn run(
+    cluster: &Cluster,
+    Arguments {
+        pod,
+        namespace,
+        json,
+    }: Arguments,
+) -> Result<()> {
+    let namespace = namespace.map_or_else(
+        || cluster.config.default_namespace.clone(),
+        |it| it.to_string(),
+    );
     let name = pod.rsplit('/').next().unwrap_or_default();
     ensure!(
-        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c)),
+        !name.is_empty()
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c)),
         "{pod:?} is no pod's name"
     );
     let found = call(Api::<Pod>::namespaced(cluster.api.clone(), &namespace).get_opt(name)).await;
@@ -45,16 +58,22 @@ pub async fn run(cluster: &Cluster, Arguments { pod, namespace, json }: Argument
     } else {
         cause.show()
     }
-    ensure!(!cause.has_failed(), "{namespace}/{name} does not run with its secrets");
+    ensure!(
+        !cause.has_failed(),
+        "{namespace}/{name} does not run with its secrets"
+    );
     Ok(())
 }
 
 /// What is only known cluster-wide is left out for a user who may not read it. The wrapper's own words then stand.
 pub async fn cause(cluster: &Cluster, pod: &Pod) -> Result<Check> {
     let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
-    let (part, kubectl) =
-        (format!("pod {namespace}/{name}"), |words: &str| cluster.kubectl(&format!("-n {namespace} {words}")));
-    let installation = cluster.find_installation(&OperatorNamespace::default()).await;
+    let (part, kubectl) = (format!("pod {namespace}/{name}"), |words: &str| {
+        cluster.kubectl(&format!("-n {namespace} {words}"))
+    });
+    let installation = cluster
+        .find_installation(&OperatorNamespace::default())
+        .await;
     if !hops::is_injected(pod) {
         if let Ok(None) = installation {
             return Ok(Check::failed(
@@ -63,34 +82,67 @@ pub async fn cause(cluster: &Cluster, pod: &Pod) -> Result<Check> {
                 format!("Run: {}", cluster.command("install")),
             ));
         }
-        let is_enrolled = is_enrolled(&cluster.api, &namespace).await.context("cannot read the namespace")?;
-        let operators = installation.ok().flatten().map_or(DEFAULT_NAMESPACE.into(), |it| it.namespace);
+        let is_enrolled = is_enrolled(&cluster.api, &namespace)
+            .await
+            .context("cannot read the namespace")?;
+        let operators = installation
+            .ok()
+            .flatten()
+            .map_or(DEFAULT_NAMESPACE.into(), |it| it.namespace);
         return Ok(hops::not_injected(cluster, pod, is_enrolled, &operators));
     }
-    let (installation, describe) =
-        (installation.ok().flatten(), format!("See: {}", kubectl(&format!("describe pod {name}"))));
-    if pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_none()) {
-        return Ok(unscheduled(cluster, installation.as_ref(), pod).await.unwrap_or_else(|| {
-            let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-            let said = conditions.filter(|it| it.type_ == "PodScheduled").find_map(|it| it.message.clone());
-            let said = said.unwrap_or("the scheduler has not said why".into());
-            match said.contains("node affinity") && enforcement_of(pod.annotations()) != Enforcement::Off {
-                true => Check::failed(
-                    &part,
-                    format!("no node that suits it qualifies: {said}"),
-                    format!("Compare its selector with: {}", cluster.kubectl("get cloudtasernodes -o wide")),
-                ),
-                false => Check::failed(&part, format!("it has no node: {said}"), &describe),
-            }
-        }));
+    let (installation, describe) = (
+        installation.ok().flatten(),
+        format!("See: {}", kubectl(&format!("describe pod {name}"))),
+    );
+    if pod
+        .spec
+        .as_ref()
+        .is_some_and(|spec| spec.node_name.is_none())
+    {
+        return Ok(unscheduled(cluster, installation.as_ref(), pod)
+            .await
+            .unwrap_or_else(|| {
+                let conditions = pod
+                    .status
+                    .iter()
+                    .flat_map(|status| status.conditions.iter().flatten());
+                let said = conditions
+                    .filter(|it| it.type_ == "PodScheduled")
+                    .find_map(|it| it.message.clone());
+                let said = said.unwrap_or("the scheduler has not said why".into());
+                match said.contains("node affinity")
+                    && enforcement_of(pod.annotations()) != Enforcement::Off
+                {
+                    true => Check::failed(
+                        &part,
+                        format!("no node that suits it qualifies: {said}"),
+                        format!(
+                            "Compare its selector with: {}",
+                            cluster.kubectl("get cloudtasernodes -o wide")
+                        ),
+                    ),
+                    false => Check::failed(&part, format!("it has no node: {said}"), &describe),
+                }
+            }));
     }
     let Some((container, start)) = first_unfinished(&cluster.api, pod).await? else {
         return Ok(Check::ok(part, "each container has its secrets"));
     };
-    let part = if container.is_empty() { part } else { format!("{part}, container {container}") };
+    let part = if container.is_empty() {
+        part
+    } else {
+        format!("{part}, container {container}")
+    };
     let logs = format!("See: {}", kubectl(&format!("logs {name} -c {container}")));
     let message = match start {
-        Start::Waiting(why) => return Ok(Check::failed(part, format!("it has not started: {why}"), describe)),
+        Start::Waiting(why) => {
+            return Ok(Check::failed(
+                part,
+                format!("it has not started: {why}"),
+                describe,
+            ));
+        }
         Start::Failed { how, .. } => {
             return Ok(Check::failed(part, format!("it ended {how}"), logs));
         }
@@ -98,7 +150,12 @@ pub async fn cause(cluster: &Cluster, pod: &Pod) -> Result<Check> {
         Start::Fetching | Start::Done => "the wrapper has had no answer yet".into(),
     };
     if message.contains(DNS_FAULT) {
-        let policy = pod.spec.as_ref().map(|spec| (spec.dns_policy.as_deref(), spec.host_network.unwrap_or(false)));
+        let policy = pod.spec.as_ref().map(|spec| {
+            (
+                spec.dns_policy.as_deref(),
+                spec.host_network.unwrap_or(false),
+            )
+        });
         let fix = match policy {
             Some((Some("ClusterFirstWithHostNet"), _) | (Some("ClusterFirst") | None, false)) => {
                 format!(
@@ -110,21 +167,40 @@ pub async fn cause(cluster: &Cluster, pod: &Pod) -> Result<Check> {
                 "The pod does not use the cluster's DNS. Set dnsPolicy: ClusterFirstWithHostNet in its template.".into()
             }
         };
-        return Ok(Check { fix: Some(fix), ..Check::of_message(part, &message, "") });
+        return Ok(Check {
+            fix: Some(fix),
+            ..Check::of_message(part, &message, "")
+        });
     }
     // What holds now comes before what the wrapper last met. It has only got as far as the link if it found the broker.
     let hops = match &installation {
-        Some(installation) => health::up_to_the_store(cluster, installation).await.unwrap_or_default(),
+        Some(installation) => health::up_to_the_store(cluster, installation)
+            .await
+            .unwrap_or_default(),
         None => Vec::new(),
     };
     let is_in_its_way = |hop: &Check| {
-        hop.has_failed() && hop.part != "webhook" && (hop.part == "operator" || !message.contains(BROKER_FAULT))
+        hop.has_failed()
+            && hop.part != "webhook"
+            && (hop.part == "operator" || !message.contains(BROKER_FAULT))
     };
-    Ok(hops.into_iter().find(is_in_its_way).unwrap_or_else(|| Check::of_message(part, &message, &logs)))
+    Ok(hops
+        .into_iter()
+        .find(is_in_its_way)
+        .unwrap_or_else(|| Check::of_message(part, &message, &logs)))
 }
 
-async fn unscheduled(cluster: &Cluster, installation: Option<&Installation>, pod: &Pod) -> Option<Check> {
-    let operator = hops::operator(cluster, installation.filter(|it| it.settings.agent.is_some())?).await.ok()?;
+async fn unscheduled(
+    cluster: &Cluster,
+    installation: Option<&Installation>,
+    pod: &Pod,
+) -> Option<Check> {
+    let operator = hops::operator(
+        cluster,
+        installation.filter(|it| it.settings.agent.is_some())?,
+    )
+    .await
+    .ok()?;
     let nodes = hops::any_node(cluster, installation?)
         .await
         .ok()
@@ -138,13 +214,27 @@ async fn of_workload(cluster: &Cluster, namespace: &str, name: &str) -> Result<C
         found = found.or(kind.get(&cluster.api, &label, name).await.ok());
     }
     let absent = || {
-        format!("{namespace} has no pod or workload named {name}. Pass -n, or see: {}", cluster.kubectl("get pods -A"))
+        format!(
+            "{namespace} has no pod or workload named {name}. Pass -n, or see: {}",
+            cluster.kubectl("get pods -A")
+        )
     };
     let workload = found.with_context(absent)?;
-    let (its_own, mut well) = (workload.selector().map(|it| ListParams::default().labels_from(&it)), None);
+    let (its_own, mut well) = (
+        workload
+            .selector()
+            .map(|it| ListParams::default().labels_from(&it)),
+        None,
+    );
     if let Some(its_own) = its_own {
         let staying = |pod: Pod| pod.metadata.deletion_timestamp.is_none().then_some(pod);
-        for pod in list_in_pages(&Api::namespaced(cluster.api.clone(), namespace), its_own, staying).await? {
+        for pod in list_in_pages(
+            &Api::namespaced(cluster.api.clone(), namespace),
+            its_own,
+            staying,
+        )
+        .await?
+        {
             match cause(cluster, &pod).await? {
                 check if check.has_failed() => return Ok(check),
                 check => well = Some(check),
@@ -152,24 +242,37 @@ async fn of_workload(cluster: &Cluster, namespace: &str, name: &str) -> Result<C
         }
     }
     // A pod that admission refuses leaves only an Event on its controller.
-    let is_about_it = |event: &Event| match event.involved_object.name.as_deref().unwrap_or_default() {
-        of if event.involved_object.kind.as_deref() == Some(workload.kind.name) => of == name,
-        of => {
-            ["Deployment", "CronJob"].contains(&workload.kind.name)
-                && of.rsplit_once('-').is_some_and(|it| it.0 == name)
-        }
-    };
-    let (events, refusals) =
-        (Api::namespaced(cluster.api.clone(), namespace), ListParams::default().fields("reason=FailedCreate"));
+    let is_about_it =
+        |event: &Event| match event.involved_object.name.as_deref().unwrap_or_default() {
+            of if event.involved_object.kind.as_deref() == Some(workload.kind.name) => of == name,
+            of => {
+                ["Deployment", "CronJob"].contains(&workload.kind.name)
+                    && of.rsplit_once('-').is_some_and(|it| it.0 == name)
+            }
+        };
+    let (events, refusals) = (
+        Api::namespaced(cluster.api.clone(), namespace),
+        ListParams::default().fields("reason=FailedCreate"),
+    );
     let refusals = list_in_pages(&events, refusals, |event| Some(event).filter(is_about_it))
         .await
         .context("cannot list the Events")?;
-    let latest = refusals.into_iter().max_by_key(|event| event.last_timestamp.clone()).and_then(|event| event.message);
+    let latest = refusals
+        .into_iter()
+        .max_by_key(|event| event.last_timestamp.clone())
+        .and_then(|event| event.message);
     Ok(match (latest, well) {
         (Some(message), well) if well.is_none() || !workload.is_rolled_out() => {
             Check::of_message(&workload, &message, "Correct its pod template.")
         }
-        (_, Some(well)) => Check { part: workload.to_string(), ..well },
-        _ => Check::warning(&workload, "it has no pod to look at", "Name one of its pods."),
+        (_, Some(well)) => Check {
+            part: workload.to_string(),
+            ..well
+        },
+        _ => Check::warning(
+            &workload,
+            "it has no pod to look at",
+            "Name one of its pods.",
+        ),
     })
 }

@@ -72,14 +72,27 @@ pub struct Arguments {
 }
 
 pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
-    let installed = cluster.find_installation(&OperatorNamespace::default()).await?;
+    let installed = cluster
+        .find_installation(&OperatorNamespace::default())
+        .await?;
     let found = installed.as_ref().map(|it| it.namespace.clone());
-    let namespace = arguments.operator.namespace.as_ref().map(ToString::to_string).or(found.clone());
+    let namespace = arguments
+        .operator
+        .namespace
+        .as_ref()
+        .map(ToString::to_string)
+        .or(found.clone());
     let namespace = namespace.unwrap_or_else(|| DEFAULT_NAMESPACE.into());
     if let Some(found) = found {
-        ensure!(found == namespace, "CloudTaser is installed in {found}, and a cluster has only one. Leave -n out");
+        ensure!(
+            found == namespace,
+            "CloudTaser is installed in {found}, and a cluster has only one. Leave -n out"
+        );
     }
-    let (release, work) = (installed.map_or("cloudtaser".into(), |it| it.release), tempfile::tempdir()?);
+    let (release, work) = (
+        installed.map_or("cloudtaser".into(), |it| it.release),
+        tempfile::tempdir()?,
+    );
     let mut upgrade = arguments.helm_words(&release, work.path())?;
 
     note!("Checking {}.", cluster.config.cluster_url);
@@ -88,39 +101,72 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
         return report(&checks, arguments.json);
     }
     let rehearse = |words: &[OsString]| {
-        chart::helm(cluster, &namespace, &[words, &["--dry-run=server".into(), "--output=json".into()]].concat())
+        chart::helm(
+            cluster,
+            &namespace,
+            &[words, &["--dry-run=server".into(), "--output=json".into()]].concat(),
+        )
     };
     let mut rehearsal = rehearse(&upgrade);
     // Only where no value, given or kept, says where the store is.
-    if let Some(address) = arguments.secretstore_address.as_ref().filter(|_| arguments.mode == Some(Mode::Direct))
-        && rehearsal.as_ref().is_err_and(|error| error.to_string().contains("networkPolicy.vaultCIDR=CIDR"))
+    if let Some(address) = arguments
+        .secretstore_address
+        .as_ref()
+        .filter(|_| arguments.mode == Some(Mode::Direct))
+        && rehearsal
+            .as_ref()
+            .is_err_and(|error| error.to_string().contains("networkPolicy.vaultCIDR=CIDR"))
     {
         upgrade.push(format!("--set=networkPolicy.vaultCIDR={}", range_of(address)).into());
         rehearsal = rehearse(&upgrade);
     }
     let (objects, settings) = rendered(&rehearsal.context("nothing was installed")?)?;
-    checks.push(match objects.iter().any(|object| object.to_string().contains("localhost/cloudtaser/")) {
-        true => Check::failed(
-            "images",
-            "they have their placeholder names",
-            "Push them with `scripts/images`, and pass what it prints as --values.",
-        ),
-        false => Check::ok("chart", format!("version {} renders with these values", stamp::version())),
-    });
+    checks.push(
+        match objects
+            .iter()
+            .any(|object| object.to_string().contains("localhost/cloudtaser/"))
+        {
+            true => Check::failed(
+                "images",
+                "they have their placeholder names",
+                "Push them with `scripts/images`, and pass what it prints as --values.",
+            ),
+            false => Check::ok(
+                "chart",
+                format!("version {} renders with these values", stamp::version()),
+            ),
+        },
+    );
     checks.extend(preflight::of_the_nodes(&cluster.api, &settings).await?);
     report(&checks, arguments.json).context("nothing was installed")?;
     if arguments.dry_run {
         note!("\nThe release {release} in {namespace} would have:");
-        let text =
-            |object: &Value, pointer| object.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
-        objects.iter().for_each(|object| note!("  {} {}", text(object, "/kind"), text(object, "/metadata/name")));
+        let text = |object: &Value, pointer| {
+            object
+                .pointer(pointer)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+                .to_owned()
+        };
+        objects.iter().for_each(|object| {
+            note!(
+                "  {} {}",
+                text(object, "/kind"),
+                text(object, "/metadata/name")
+            )
+        });
         return Ok(());
     }
 
     note!("\nInstalling the release {release} in {namespace}.");
     make_namespace(cluster, &namespace, settings.agent.is_some()).await?;
     chart::helm(cluster, &namespace, &upgrade)?;
-    let installation = Installation { namespace, release, version: stamp::version().into(), settings };
+    let installation = Installation {
+        namespace,
+        release,
+        version: stamp::version().into(),
+        settings,
+    };
     wait_until_ready(cluster, &installation, *arguments.timeout).await?;
     note!("\nInstalled. {}", next_step(cluster, &installation).await?);
     Ok(())
@@ -138,18 +184,34 @@ fn range_of(address: &str) -> String {
 /// The objects of a release that Helm printed, and the operator's settings among them.
 fn rendered(release: &str) -> Result<(Vec<Value>, Settings)> {
     let release: Value = serde_json::from_str(release).context("helm printed no release")?;
-    let objects: Vec<Value> =
-        serde_saphyr::from_multiple(release.get("manifest").and_then(Value::as_str).unwrap_or_default())?;
-    let config_map = objects.iter().find_map(|object| ConfigMap::deserialize(object).ok());
+    let objects: Vec<Value> = serde_saphyr::from_multiple(
+        release
+            .get("manifest")
+            .and_then(Value::as_str)
+            .unwrap_or_default(),
+    )?;
+    let config_map = objects
+        .iter()
+        .find_map(|object| ConfigMap::deserialize(object).ok());
     let settings = Settings::of(&config_map.context("the chart has no ConfigMap")?)?;
     Ok((objects, settings))
 }
 
 /// One that exists keeps its labels.
 async fn make_namespace(cluster: &Cluster, name: &str, has_agent: bool) -> Result<()> {
-    let labels = has_agent.then(|| [("pod-security.kubernetes.io/enforce".into(), "privileged".into())].into());
+    let labels = has_agent.then(|| {
+        [(
+            "pod-security.kubernetes.io/enforce".into(),
+            "privileged".into(),
+        )]
+        .into()
+    });
     let namespace = Namespace {
-        metadata: ObjectMeta { name: Some(name.into()), labels, ..Default::default() },
+        metadata: ObjectMeta {
+            name: Some(name.into()),
+            labels,
+            ..Default::default()
+        },
         ..Default::default()
     };
     match call(Api::all(cluster.api.clone()).create(&PostParams::default(), &namespace)).await {
@@ -158,18 +220,40 @@ async fn make_namespace(cluster: &Cluster, name: &str, has_agent: bool) -> Resul
     }
 }
 
-async fn wait_until_ready(cluster: &Cluster, installation: &Installation, patience: Duration) -> Result<()> {
-    let (started, namespace, mut told) = (Instant::now(), installation.namespace.parse()?, String::new());
+async fn wait_until_ready(
+    cluster: &Cluster,
+    installation: &Installation,
+    patience: Duration,
+) -> Result<()> {
+    let (started, namespace, mut told) = (
+        Instant::now(),
+        installation.namespace.parse()?,
+        String::new(),
+    );
     let deployments = Kind::named("Deployment").context("no such kind")?;
     loop {
-        let waiting_for = match deployments.get(&cluster.api, &namespace, OPERATOR).await?.is_rolled_out() {
-            false => format!("the operator. See: {}", cluster.kubectl(&format!("-n {namespace} describe pods"))),
+        let waiting_for = match deployments
+            .get(&cluster.api, &namespace, OPERATOR)
+            .await?
+            .is_rolled_out()
+        {
+            false => format!(
+                "the operator. See: {}",
+                cluster.kubectl(&format!("-n {namespace} describe pods"))
+            ),
             true => match hops::any_node(cluster, installation).await? {
-                check if check.has_failed() => format!("a node: {}. {}", check.finding, check.fix.unwrap_or_default()),
+                check if check.has_failed() => format!(
+                    "a node: {}. {}",
+                    check.finding,
+                    check.fix.unwrap_or_default()
+                ),
                 _ => return Ok(()),
             },
         };
-        ensure!(started.elapsed() < patience, "the chart is installed, and still waits for {waiting_for}");
+        ensure!(
+            started.elapsed() < patience,
+            "the chart is installed, and still waits for {waiting_for}"
+        );
         if std::mem::replace(&mut told, waiting_for.clone()) != waiting_for {
             note!("Waiting for {}", printable(&waiting_for));
         }
@@ -178,15 +262,30 @@ async fn wait_until_ready(cluster: &Cluster, installation: &Installation, patien
 }
 
 async fn next_step(cluster: &Cluster, installation: &Installation) -> Result<String> {
-    if let Some(address) = installation.settings.direct.as_ref().and_then(|direct| direct.addresses.first()) {
-        let connect = cluster.command(&format!("connect --secretstore-address {}", shell_word(address)));
-        return Ok(format!("Next, with an admin token for that store, and any private CA in BAO_CACERT:\n  {connect}"));
+    if let Some(address) = installation
+        .settings
+        .direct
+        .as_ref()
+        .and_then(|direct| direct.addresses.first())
+    {
+        let connect = cluster.command(&format!(
+            "connect --secretstore-address {}",
+            shell_word(address)
+        ));
+        return Ok(format!(
+            "Next, with an admin token for that store, and any private CA in BAO_CACERT:\n  {connect}"
+        ));
     }
     let link = cluster.link(installation).await?;
     if link.is_some_and(|link| link.is(INTRODUCED) || link.spec.binding.is_some()) {
         return Ok(format!("Next:\n  {}", cluster.command("validate")));
     }
     let namespace = Some(&installation.namespace).filter(|it| *it != DEFAULT_NAMESPACE);
-    let activate = cluster.command(&format!("activate{}", namespace.map(|it| format!(" -n {it}")).unwrap_or_default()));
-    Ok(format!("Next, on the EU host:\n  cloudtaser-cli source introduce NAME\nAnd then here:\n  {activate}"))
+    let activate = cluster.command(&format!(
+        "activate{}",
+        namespace.map(|it| format!(" -n {it}")).unwrap_or_default()
+    ));
+    Ok(format!(
+        "Next, on the EU host:\n  cloudtaser-cli source introduce NAME\nAnd then here:\n  {activate}"
+    ))
 }

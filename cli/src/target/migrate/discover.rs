@@ -41,7 +41,13 @@ pub struct Arguments {
 
 pub async fn run(
     cluster: &Cluster,
-    Arguments { namespace, path_prefix, output, force, json }: Arguments,
+    Arguments {
+        namespace,
+        path_prefix,
+        output,
+        force,
+        json,
+    }: Arguments,
 ) -> Result<()> {
     ensure!(
         json || force || !files::exists(&output)?,
@@ -49,14 +55,29 @@ pub async fn run(
         output.display()
     );
     let (mut plan, operators_namespace) = about_the_cluster(cluster).await?;
-    let usual = || plan.cluster.as_ref().map_or("secret/data".into(), |name| format!("secret/data/{name}"));
+    let usual = || {
+        plan.cluster
+            .as_ref()
+            .map_or("secret/data".into(), |name| format!("secret/data/{name}"))
+    };
     let prefix = path_prefix.map_or_else(usual, |given| trim(&given).trim_matches('/').into());
-    format!("{prefix}/name").parse::<SecretPath>()?.check_not_reserved()?;
+    format!("{prefix}/name")
+        .parse::<SecretPath>()?
+        .check_not_reserved()?;
 
-    let (mut by_namespace, mut of_the_kubelet) = (BTreeMap::<Label, Vec<Workload>>::new(), BTreeSet::new());
+    let (mut by_namespace, mut of_the_kubelet) =
+        (BTreeMap::<Label, Vec<Workload>>::new(), BTreeSet::new());
     let sort = |workload: Workload| {
-        of_the_kubelet.extend(kubelets_names(&workload.pod).map(|(name, why)| (workload.namespace.clone(), name, why)));
-        is_concerned(&workload).then(|| by_namespace.entry(workload.namespace.clone()).or_default().push(workload))
+        of_the_kubelet.extend(
+            kubelets_names(&workload.pod)
+                .map(|(name, why)| (workload.namespace.clone(), name, why)),
+        );
+        is_concerned(&workload).then(|| {
+            by_namespace
+                .entry(workload.namespace.clone())
+                .or_default()
+                .push(workload)
+        })
     };
     workloads::list(&cluster.api, namespace.as_ref(), sort).await?;
     for (namespace, workloads) in by_namespace {
@@ -67,28 +88,41 @@ pub async fn run(
             reason,
         };
         if is_never_injected(namespace.as_str(), &operators_namespace) {
-            plan.cannot_move.extend(workloads.iter().map(|it| obstacle(it, "its namespace is never injected".into())));
+            plan.cannot_move.extend(
+                workloads
+                    .iter()
+                    .map(|it| obstacle(it, "its namespace is never injected".into())),
+            );
             continue;
         }
-        let (mut surroundings, mut used) =
-            (Surroundings::load(&cluster.api, &namespace, &workloads, &prefix).await?, BTreeSet::new());
+        let (mut surroundings, mut used) = (
+            Surroundings::load(&cluster.api, &namespace, &workloads, &prefix).await?,
+            BTreeSet::new(),
+        );
         for workload in &workloads {
             match Change::of(workload, &surroundings) {
                 Ok(change) => {
                     plan.workloads.push(change.as_planned(workload));
                     used.extend(change.secrets);
                 }
-                Err(why) => plan.cannot_move.push(obstacle(workload, format!("{why:#}"))),
+                Err(why) => plan
+                    .cannot_move
+                    .push(obstacle(workload, format!("{why:#}"))),
             }
         }
-        plan.secrets.extend(used.iter().filter_map(|name| surroundings.secrets.remove(name)?.ok()));
+        plan.secrets.extend(
+            used.iter()
+                .filter_map(|name| surroundings.secrets.remove(name)?.ok()),
+        );
     }
-    let staying = of_the_kubelet.into_iter().map(|(namespace, name, why)| Obstacle {
-        namespace,
-        kind: "Secret".into(),
-        name,
-        reason: why.into(),
-    });
+    let staying = of_the_kubelet
+        .into_iter()
+        .map(|(namespace, name, why)| Obstacle {
+            namespace,
+            kind: "Secret".into(),
+            name,
+            reason: why.into(),
+        });
     plan.cannot_move.extend(staying);
     if json {
         return say_json(&plan);
@@ -100,31 +134,75 @@ pub async fn run(
 
 /// A plan can be made before CloudTaser is installed, and by someone who may only read one namespace.
 async fn about_the_cluster(cluster: &Cluster) -> Result<(Plan, String)> {
-    let mut plan = Plan { version: plan::VERSION, cluster_uid: cluster.uid().await, ..Plan::default() };
-    let Ok(Some(installation)) = cluster.find_installation(&OperatorNamespace::default()).await else {
+    let mut plan = Plan {
+        version: plan::VERSION,
+        cluster_uid: cluster.uid().await,
+        ..Plan::default()
+    };
+    let Ok(Some(installation)) = cluster
+        .find_installation(&OperatorNamespace::default())
+        .await
+    else {
         note!("No installation of CloudTaser is seen, so the plan names no cluster.");
         return Ok((plan, DEFAULT_NAMESPACE.into()));
     };
-    let mount = installation.settings.direct.as_ref().map(|direct| direct.auth_path()).transpose()?;
-    let introduced =
-        cluster.link(&installation).await.ok().flatten().and_then(|link| Some(link.status?.accepted?.cluster));
-    plan.cluster = mount.as_ref().map(|mount| mount.cluster()).or(introduced).and_then(|name| name.parse().ok());
+    let mount = installation
+        .settings
+        .direct
+        .as_ref()
+        .map(|direct| direct.auth_path())
+        .transpose()?;
+    let introduced = cluster
+        .link(&installation)
+        .await
+        .ok()
+        .flatten()
+        .and_then(|link| Some(link.status?.accepted?.cluster));
+    plan.cluster = mount
+        .as_ref()
+        .map(|mount| mount.cluster())
+        .or(introduced)
+        .and_then(|name| name.parse().ok());
     plan.auth_path = mount.map(|mount| mount.to_string());
     Ok((plan, installation.namespace))
 }
 
 fn summarise(cluster: &Cluster, plan: &Plan, file: &str) {
-    say!("{} can move, with {}.", counted(plan.workloads.len(), "workload"), counted(plan.secrets.len(), "Secret"));
+    say!(
+        "{} can move, with {}.",
+        counted(plan.workloads.len(), "workload"),
+        counted(plan.secrets.len(), "Secret")
+    );
     if !plan.cannot_move.is_empty() {
         say!("{} cannot:", plan.cannot_move.len());
     }
-    for Obstacle { namespace, kind, name, reason } in plan.cannot_move.iter().take(OBSTACLES_SHOWN) {
-        say!("  {}", printable(&format!("{kind} {namespace}/{name}: {reason}")));
+    for Obstacle {
+        namespace,
+        kind,
+        name,
+        reason,
+    } in plan.cannot_move.iter().take(OBSTACLES_SHOWN)
+    {
+        say!(
+            "  {}",
+            printable(&format!("{kind} {namespace}/{name}: {reason}"))
+        );
     }
-    let notes = plan.workloads.iter().filter_map(|it| Some(format!("{it}: {}", it.note.as_ref()?)));
-    let notes = notes.chain(plan.secrets.iter().filter_map(|it| Some(format!("Secret {it}: {}", it.note.as_ref()?))));
-    notes.take(OBSTACLES_SHOWN).for_each(|note| say!("Note: {}", printable(&note)));
-    say!("\nReview {file}, and copy it to the EU host. Next, there:\n  cloudtaser-cli source apply-plan {file}");
+    let notes = plan
+        .workloads
+        .iter()
+        .filter_map(|it| Some(format!("{it}: {}", it.note.as_ref()?)));
+    let notes = notes.chain(
+        plan.secrets
+            .iter()
+            .filter_map(|it| Some(format!("Secret {it}: {}", it.note.as_ref()?))),
+    );
+    notes
+        .take(OBSTACLES_SHOWN)
+        .for_each(|note| say!("Note: {}", printable(&note)));
+    say!(
+        "\nReview {file}, and copy it to the EU host. Next, there:\n  cloudtaser-cli source apply-plan {file}"
+    );
     say!("To copy the values, here:");
     say!(
         "  {} | ssh EU_HOST cloudtaser-cli source import-secrets {file}",

@@ -16,19 +16,32 @@ pub fn write(folder: &Path, changes: &[(Workload, Change)]) -> Result<()> {
     let mut components = BTreeMap::<_, Vec<Value>>::new();
     for (workload, change) in changes {
         let (kind, name) = (workload.kind.name, workload.name());
-        let (file, mut patch) = (format!("{}-{name}.yaml", kind.to_lowercase()), change.patch(workload));
+        let (file, mut patch) = (
+            format!("{}-{name}.yaml", kind.to_lowercase()),
+            change.patch(workload),
+        );
         let head = [
             ("apiVersion", json!(workload.kind.resource().api_version)),
             ("kind", json!(kind)),
             ("metadata", json!({ "name": name })),
         ];
-        _ = patch.as_object_mut().map(|patch| patch.extend(head.map(|(key, value)| (key.into(), value))));
-        write_yaml(&folder.join(workload.namespace.as_str()).join(&file), &patch)?;
-        components.entry(workload.namespace.as_str()).or_default().push(entry(&file, kind, &name));
+        _ = patch
+            .as_object_mut()
+            .map(|patch| patch.extend(head.map(|(key, value)| (key.into(), value))));
+        write_yaml(
+            &folder.join(workload.namespace.as_str()).join(&file),
+            &patch,
+        )?;
+        components
+            .entry(workload.namespace.as_str())
+            .or_default()
+            .push(entry(&file, kind, &name));
     }
     for (namespace, mut patches) in components {
-        let (folder, metadata) =
-            (folder.join(namespace), json!({ "name": namespace, "labels": { ENROL_LABEL: "true" } }));
+        let (folder, metadata) = (
+            folder.join(namespace),
+            json!({ "name": namespace, "labels": { ENROL_LABEL: "true" } }),
+        );
         write_yaml(
             &folder.join("namespace.yaml"),
             &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": metadata }),
@@ -39,11 +52,16 @@ pub fn write(folder: &Path, changes: &[(Workload, Change)]) -> Result<()> {
         if files::exists(&list)? {
             let earlier: Value = serde_saphyr::from_str(&files::read_text(&list)?)
                 .with_context(|| format!("cannot add to {}", list.display()))?;
-            let earlier = earlier.get("patches").and_then(Value::as_array).into_iter().flatten();
-            patches.extend(Vec::from_iter(earlier.filter(|it| !patches.contains(it)).cloned()));
+            let earlier = earlier
+                .get("patches")
+                .and_then(Value::as_array)
+                .into_iter()
+                .flatten();
+            patches.extend(Vec::from_iter(
+                earlier.filter(|it| !patches.contains(it)).cloned(),
+            ));
         }
-        let component =
-            json!({ "apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component", "patches": patches });
+        let component = json!({ "apiVersion": "kustomize.config.k8s.io/v1alpha1", "kind": "Component", "patches": patches });
         write_yaml(&list, &component)?;
     }
     Ok(())

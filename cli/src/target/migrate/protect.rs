@@ -64,7 +64,12 @@ struct Outcome {
 
 pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     let mut plan = cluster.load_plan(&arguments.file).await?;
-    plan.workloads.retain(|it| arguments.namespace.as_ref().is_none_or(|only| *only == it.namespace));
+    plan.workloads.retain(|it| {
+        arguments
+            .namespace
+            .as_ref()
+            .is_none_or(|only| *only == it.namespace)
+    });
     let installation = &cluster.installation(&OperatorNamespace::default()).await?;
     let mut checks = health::up_to_the_store(cluster, installation).await?;
     checks.push(hops::any_node(cluster, installation).await?);
@@ -72,7 +77,9 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     if checks.iter().any(Check::has_failed) {
         return report(&checks, arguments.json).context("nothing was changed");
     }
-    checks.iter().for_each(|it| note!("Warning: {}: {}.", it.part, printable(&it.finding)));
+    checks
+        .iter()
+        .for_each(|it| note!("Warning: {}: {}.", it.part, printable(&it.finding)));
 
     let (mut outcome, mut changes) = (Outcome::default(), Vec::new());
     let secrets = plan.secrets_by_name();
@@ -94,13 +101,18 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     }
     if let Some(folder) = &arguments.kustomize {
         kustomize::write(folder, &changes)?;
-        note!("Add {}/NAMESPACE to the `components` of each namespace's kustomization.", folder.display());
+        note!(
+            "Add {}/NAMESPACE to the `components` of each namespace's kustomization.",
+            folder.display()
+        );
         note!(
             "Label each namespace with cloudtaser.io/inject=true first, or its new pods start without their secrets."
         );
     }
-    let (is_live, mut interrupted) =
-        (arguments.kustomize.is_none() && !arguments.dry_run, pin!(daemon::stop_requested()?.fuse()));
+    let (is_live, mut interrupted) = (
+        arguments.kustomize.is_none() && !arguments.dry_run,
+        pin!(daemon::stop_requested()?.fuse()),
+    );
     for (workload, change) in &changes {
         if is_live && outcome.failure.is_none() && (&mut interrupted).now_or_never().is_some() {
             outcome.failure = Some("the command was interrupted".into());
@@ -108,13 +120,29 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
         if is_live && outcome.failure.is_none() {
             note!(
                 "{workload}{}",
-                change.as_planned(workload).note.map(|note| format!(". Warning: {note}.")).unwrap_or_default()
+                change
+                    .as_planned(workload)
+                    .note
+                    .map(|note| format!(". Warning: {note}."))
+                    .unwrap_or_default()
             );
-            let rollout = Rollout { cluster, workload, timeout: *arguments.timeout, settle: *arguments.settle };
-            outcome.failure =
-                rollout.run(change, &mut interrupted).await.err().map(|error| format!("{workload}: {error:#}"));
+            let rollout = Rollout {
+                cluster,
+                workload,
+                timeout: *arguments.timeout,
+                settle: *arguments.settle,
+            };
+            outcome.failure = rollout
+                .run(change, &mut interrupted)
+                .await
+                .err()
+                .map(|error| format!("{workload}: {error:#}"));
         }
-        let list = if is_live && outcome.failure.is_none() { &mut outcome.protected } else { &mut outcome.left };
+        let list = if is_live && outcome.failure.is_none() {
+            &mut outcome.protected
+        } else {
+            &mut outcome.left
+        };
         list.push(workload.to_string());
     }
     outcome.unused_secrets = unused_secrets(&cluster.api, &plan, &outcome.left).await?;
@@ -123,7 +151,9 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     } else {
         outcome.show(cluster)
     }
-    outcome.failure.map_or(Ok(()), |failure| Err(anyhow::anyhow!(printable(&failure))))
+    outcome
+        .failure
+        .map_or(Ok(()), |failure| Err(anyhow::anyhow!(printable(&failure))))
 }
 
 enum Stand {
@@ -143,37 +173,89 @@ async fn change_for(
     let workload = kind.get(api, &planned.namespace, &planned.name).await?;
     if opts_in(&workload.annotations) && !is_concerned(&workload) {
         let is_enrolled = is_enrolled(api, planned.namespace.as_str()).await?;
-        return Ok(if is_enrolled && workload.is_rolled_out() { Stand::Moved } else { Stand::Unfinished });
+        return Ok(if is_enrolled && workload.is_rolled_out() {
+            Stand::Moved
+        } else {
+            Stand::Unfinished
+        });
     }
-    let mut surroundings = Surroundings::load(api, &planned.namespace, std::slice::from_ref(&workload), "kv").await?;
+    let mut surroundings = Surroundings::load(
+        api,
+        &planned.namespace,
+        std::slice::from_ref(&workload),
+        "kv",
+    )
+    .await?;
     for secret in planned.secret_names().filter_map(|name| secrets.get(&name)) {
-        let live = surroundings.secrets.insert(secret.name.clone(), Ok((*secret).clone()));
+        let live = surroundings
+            .secrets
+            .insert(secret.name.clone(), Ok((*secret).clone()));
         let is_as_planned = |live: plan::Secret| {
-            live.keys == secret.keys && secret.revision.as_ref().is_none_or(|it| Some(it) == live.revision.as_ref())
+            live.keys == secret.keys
+                && secret
+                    .revision
+                    .as_ref()
+                    .is_none_or(|it| Some(it) == live.revision.as_ref())
         };
-        ensure!(live.is_none_or(|it| it.is_ok_and(is_as_planned)), "its Secret {} has changed {AGAIN}", secret.name);
+        ensure!(
+            live.is_none_or(|it| it.is_ok_and(is_as_planned)),
+            "its Secret {} has changed {AGAIN}",
+            secret.name
+        );
     }
     let change = Change::of(&workload, &surroundings)?;
     let now = change.as_planned(&workload);
-    let is_covered = now.secrets.is_subset(&planned.secrets) && now.store_fields == planned.store_fields;
-    ensure!(is_covered && now.service_account == planned.service_account, "it has changed {AGAIN}");
+    let is_covered =
+        now.secrets.is_subset(&planned.secrets) && now.store_fields == planned.store_fields;
+    ensure!(
+        is_covered && now.service_account == planned.service_account,
+        "it has changed {AGAIN}"
+    );
     Ok(Stand::ToMove((workload, change).into()))
 }
 
 /// Of the plan's: those that still exist, have no owner, and that no workload, pod, Ingress or service account names.
 async fn unused_secrets(api: &Client, plan: &Plan, left: &[String]) -> Result<Vec<String>> {
     let (left, mut unused) = (BTreeSet::from_iter(left), Vec::new());
-    let needed =
-        plan.workloads.iter().filter(|it| left.contains(&it.to_string())).flat_map(plan::Workload::secret_names);
+    let needed = plan
+        .workloads
+        .iter()
+        .filter(|it| left.contains(&it.to_string()))
+        .flat_map(plan::Workload::secret_names);
     let needed = BTreeSet::from_iter(needed);
-    for namespace in BTreeSet::from_iter(plan.workloads.iter().map(|workload| &workload.namespace)) {
+    for namespace in BTreeSet::from_iter(plan.workloads.iter().map(|workload| &workload.namespace))
+    {
         let names = |pod: &PodSpec| {
-            Vec::from_iter(secret_uses::kubelets_names(pod).map(|it| it.0).chain(secret_uses::movable_names(pod)))
+            Vec::from_iter(
+                secret_uses::kubelets_names(pod)
+                    .map(|it| it.0)
+                    .chain(secret_uses::movable_names(pod)),
+            )
         };
         let of_workload = |it: Workload| Some(names(&it.pod));
-        let of_pod = |it: Pod| it.spec.as_ref().filter(|_| it.metadata.deletion_timestamp.is_none()).map(names);
-        let of_ingress = |it: Ingress| Some(it.spec?.tls?.into_iter().filter_map(|it| it.secret_name).collect());
-        let of_account = |it: ServiceAccount| Some(it.image_pull_secrets?.into_iter().map(|it| it.name).collect());
+        let of_pod = |it: Pod| {
+            it.spec
+                .as_ref()
+                .filter(|_| it.metadata.deletion_timestamp.is_none())
+                .map(names)
+        };
+        let of_ingress = |it: Ingress| {
+            Some(
+                it.spec?
+                    .tls?
+                    .into_iter()
+                    .filter_map(|it| it.secret_name)
+                    .collect(),
+            )
+        };
+        let of_account = |it: ServiceAccount| {
+            Some(
+                it.image_pull_secrets?
+                    .into_iter()
+                    .map(|it| it.name)
+                    .collect(),
+            )
+        };
         let used = [
             workloads::list(api, Some(namespace), of_workload).await?,
             list_in_pages(
@@ -182,15 +264,37 @@ async fn unused_secrets(api: &Client, plan: &Plan, left: &[String]) -> Result<Ve
                 of_pod,
             )
             .await?,
-            list_in_pages(&Api::namespaced(api.clone(), namespace.as_str()), ListParams::default(), of_ingress).await?,
-            list_in_pages(&Api::namespaced(api.clone(), namespace.as_str()), ListParams::default(), of_account).await?,
+            list_in_pages(
+                &Api::namespaced(api.clone(), namespace.as_str()),
+                ListParams::default(),
+                of_ingress,
+            )
+            .await?,
+            list_in_pages(
+                &Api::namespaced(api.clone(), namespace.as_str()),
+                ListParams::default(),
+                of_account,
+            )
+            .await?,
         ];
-        let (used, secrets) =
-            (BTreeSet::from_iter(used.concat().concat()), Api::<Secret>::namespaced(api.clone(), namespace.as_str()));
-        let is_free =
-            |it: &&plan::Secret| it.note.is_none() && !used.contains(&it.name) && !needed.contains(&it.to_string());
-        for secret in plan.secrets.iter().filter(|it| it.namespace == *namespace).filter(is_free) {
-            unused.extend(call(secrets.get_metadata_opt(&secret.name)).await?.map(|_| secret.to_string()));
+        let (used, secrets) = (
+            BTreeSet::from_iter(used.concat().concat()),
+            Api::<Secret>::namespaced(api.clone(), namespace.as_str()),
+        );
+        let is_free = |it: &&plan::Secret| {
+            it.note.is_none() && !used.contains(&it.name) && !needed.contains(&it.to_string())
+        };
+        for secret in plan
+            .secrets
+            .iter()
+            .filter(|it| it.namespace == *namespace)
+            .filter(is_free)
+        {
+            unused.extend(
+                call(secrets.get_metadata_opt(&secret.name))
+                    .await?
+                    .map(|_| secret.to_string()),
+            );
         }
     }
     Ok(unused)
@@ -198,17 +302,31 @@ async fn unused_secrets(api: &Client, plan: &Plan, left: &[String]) -> Result<Ve
 
 impl Outcome {
     fn show(&self, cluster: &Cluster) {
-        for (heading, list) in [("Protected", &self.protected), ("Not moved yet", &self.left)] {
+        for (heading, list) in [
+            ("Protected", &self.protected),
+            ("Not moved yet", &self.left),
+        ] {
             if !list.is_empty() {
                 say!("{heading}:\n  {}", list.join("\n  "));
             }
         }
         if !self.unused_secrets.is_empty() {
-            say!("\nNo workload, Ingress or service account uses these Secrets any more. To delete them:");
-            for (namespace, name) in self.unused_secrets.iter().filter_map(|it| it.split_once('/')) {
-                say!("  {}", cluster.kubectl(&format!("-n {namespace} delete secret {name}")));
+            say!(
+                "\nNo workload, Ingress or service account uses these Secrets any more. To delete them:"
+            );
+            for (namespace, name) in self
+                .unused_secrets
+                .iter()
+                .filter_map(|it| it.split_once('/'))
+            {
+                say!(
+                    "  {}",
+                    cluster.kubectl(&format!("-n {namespace} delete secret {name}"))
+                );
             }
-            say!("Their values have been in etcd and its backups, so rotate them: write new ones to the store.");
+            say!(
+                "Their values have been in etcd and its backups, so rotate them: write new ones to the store."
+            );
         }
     }
 }

@@ -38,17 +38,30 @@ pub struct Rollout<'a> {
 impl Rollout<'_> {
     pub async fn run(&self, change: &Change, interrupted: impl Future<Output = ()>) -> Result<()> {
         let is_healthy = self.fresh().await?.is_rolled_out();
-        ensure!(is_healthy, "it is not healthy now, so it was left alone. Mend it, or take it out of the plan");
+        ensure!(
+            is_healthy,
+            "it is not healthy now, so it was left alone. Mend it, or take it out of the plan"
+        );
         let was_enrolled = self.enrol().await?;
         let outcome = self.patch_or_roll_back(change, interrupted).await;
         // Without the label, the pods of a template that stays patched would get no secret at all.
-        if outcome.is_err() && !was_enrolled && self.fresh().await.is_ok_and(|now| !opts_in(&now.annotations)) {
+        if outcome.is_err()
+            && !was_enrolled
+            && self
+                .fresh()
+                .await
+                .is_ok_and(|now| !opts_in(&now.annotations))
+        {
             self.label(Value::Null).await?;
         }
         outcome
     }
 
-    async fn patch_or_roll_back(&self, change: &Change, interrupted: impl Future<Output = ()>) -> Result<()> {
+    async fn patch_or_roll_back(
+        &self,
+        change: &Change,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<()> {
         let (name, template) = (self.workload.name(), self.workload.kind.template_pointer());
         let prepared = async {
             self.wait_for_admission().await?;
@@ -56,25 +69,32 @@ impl Rollout<'_> {
         }
         .await;
         let patch = Patch::Strategic(prepared.context("it was left alone")?);
-        let (fault, patched) = match call(self.objects().patch(&name, &PatchParams::default(), &patch)).await {
-            Err(error) if matches!(error.status, Some(400..500)) => return Err(error).context("it was left alone"),
-            // The patch may have been made all the same.
-            Err(error) => (error.into(), None),
-            Ok(patched) => {
-                let health = tokio::select! {
-                    health = self.wait_for_health() => health,
-                    () = interrupted => Err(anyhow!("the command was interrupted")),
-                };
-                let Err(fault) = health else { return Ok(()) };
-                (fault, patched.data.pointer(&template).cloned())
-            }
-        };
+        let (fault, patched) =
+            match call(self.objects().patch(&name, &PatchParams::default(), &patch)).await {
+                Err(error) if matches!(error.status, Some(400..500)) => {
+                    return Err(error).context("it was left alone");
+                }
+                // The patch may have been made all the same.
+                Err(error) => (error.into(), None),
+                Ok(patched) => {
+                    let health = tokio::select! {
+                        health = self.wait_for_health() => health,
+                        () = interrupted => Err(anyhow!("the command was interrupted")),
+                    };
+                    let Err(fault) = health else { return Ok(()) };
+                    (fault, patched.data.pointer(&template).cloned())
+                }
+            };
         note!("  Rolling back, since {}", printable(&format!("{fault:#}")));
         let rollout = |verb| {
-            self.cluster
-                .kubectl(&format!("-n {} rollout {verb} {}/{name}", self.workload.namespace, self.workload.kind.name))
+            self.cluster.kubectl(&format!(
+                "-n {} rollout {verb} {}/{name}",
+                self.workload.namespace, self.workload.kind.name
+            ))
         };
-        self.restore(patched).await.with_context(|| format!("it is not rolled back. See `{}`", rollout("history")))?;
+        self.restore(patched)
+            .await
+            .with_context(|| format!("it is not rolled back. See `{}`", rollout("history")))?;
         self.wait_for_old_pods()
             .await
             .with_context(|| format!("its old template is back. See `{}`", rollout("status")))?;
@@ -82,11 +102,20 @@ impl Rollout<'_> {
     }
 
     fn objects(&self) -> Api<kube::api::DynamicObject> {
-        self.workload.kind.api(&self.cluster.api, Some(&self.workload.namespace))
+        self.workload
+            .kind
+            .api(&self.cluster.api, Some(&self.workload.namespace))
     }
 
     async fn fresh(&self) -> Result<Workload> {
-        self.workload.kind.get(&self.cluster.api, &self.workload.namespace, &self.workload.name()).await
+        self.workload
+            .kind
+            .get(
+                &self.cluster.api,
+                &self.workload.namespace,
+                &self.workload.name(),
+            )
+            .await
     }
 
     /// Returns whether it was already.
@@ -103,9 +132,12 @@ impl Rollout<'_> {
             Api::<Namespace>::all(self.cluster.api.clone()),
             json!({ "metadata": { "labels": { ENROL_LABEL: value } } }),
         );
-        let labelled =
-            call(namespaces.patch(self.workload.namespace.as_str(), &PatchParams::default(), &Patch::Merge(patch)))
-                .await;
+        let labelled = call(namespaces.patch(
+            self.workload.namespace.as_str(),
+            &PatchParams::default(),
+            &Patch::Merge(patch),
+        ))
+        .await;
         labelled.map(drop).context("cannot label its namespace")
     }
 
@@ -117,7 +149,11 @@ impl Rollout<'_> {
             if check.state == State::Ok {
                 return Ok(());
             }
-            ensure!(started.elapsed() < ENROLMENT_WAIT, "admission {}", check.finding);
+            ensure!(
+                started.elapsed() < ENROLMENT_WAIT,
+                "admission {}",
+                check.finding
+            );
             sleep(POLL).await;
         }
     }
@@ -137,13 +173,27 @@ impl Rollout<'_> {
         let (mut last_progress, mut most_pods, mut well_since) = (Instant::now(), 0, None);
         loop {
             let (now, mut unwell) = (self.fresh().await?, None);
-            ensure!(opts_in(&now.annotations), "something has undone the change. If Git owns it, use --kustomize");
+            ensure!(
+                opts_in(&now.annotations),
+                "something has undone the change. If Git owns it, use --kustomize"
+            );
             let pods = self.new_pods().await?;
             for pod in &pods {
-                ensure!(hops::is_injected(pod), "its pod {} was not injected", pod.name_any());
+                ensure!(
+                    hops::is_injected(pod),
+                    "its pod {} was not injected",
+                    pod.name_any()
+                );
                 match first_unfinished(&self.cluster.api, pod).await {
                     Ok(None) => {}
-                    Ok(Some((_, Start::Refused(_) | Start::Failed { restarts: RESTARTS_OF_A_FAILURE.., .. }))) => {
+                    Ok(Some((
+                        _,
+                        Start::Refused(_)
+                        | Start::Failed {
+                            restarts: RESTARTS_OF_A_FAILURE..,
+                            ..
+                        },
+                    ))) => {
                         bail!(self.explain(pod).await)
                     }
                     _ => unwell = Some(pod),
@@ -158,8 +208,13 @@ impl Rollout<'_> {
                 return Ok(());
             }
             if !is_well && last_progress.elapsed() > self.timeout {
-                let late = format!("it was not healthy within {}", humantime::format_duration(self.timeout));
-                let see = self.cluster.kubectl(&format!("-n {} get events", now.namespace));
+                let late = format!(
+                    "it was not healthy within {}",
+                    humantime::format_duration(self.timeout)
+                );
+                let see = self
+                    .cluster
+                    .kubectl(&format!("-n {} get events", now.namespace));
                 bail!(
                     "{late}: {}",
                     if let Some(pod) = unwell {
@@ -175,13 +230,20 @@ impl Rollout<'_> {
 
     async fn explain(&self, pod: &Pod) -> String {
         match why::cause(self.cluster, pod).await {
-            Ok(it) => format!("{}: {}. {}", it.part, it.finding, it.fix.unwrap_or_default()),
+            Ok(it) => format!(
+                "{}: {}. {}",
+                it.part,
+                it.finding,
+                it.fix.unwrap_or_default()
+            ),
             Err(error) => format!("{error:#}"),
         }
     }
 
     async fn new_pods(&self) -> Result<Vec<Pod>> {
-        let Some(selector) = self.workload.selector() else { return Ok(Vec::new()) };
+        let Some(selector) = self.workload.selector() else {
+            return Ok(Vec::new());
+        };
         // Another workload's pods may match the selector too. A long name is cut short in its pods' names.
         let prefix = format!("{:.50}", format!("{}-", self.workload.name()));
         let is_new = |pod: &Pod| {
@@ -189,8 +251,12 @@ impl Rollout<'_> {
                 && pod.metadata.deletion_timestamp.is_none()
                 && pod.name_any().starts_with(&prefix)
         };
-        Ok(list_in_pages(&self.pods(), ListParams::default().labels_from(&selector), |pod| Some(pod).filter(is_new))
-            .await?)
+        Ok(list_in_pages(
+            &self.pods(),
+            ListParams::default().labels_from(&selector),
+            |pod| Some(pod).filter(is_new),
+        )
+        .await?)
     }
 
     fn pods(&self) -> Api<Pod> {
@@ -205,12 +271,25 @@ impl Rollout<'_> {
             if !opts_in(&now.annotations) {
                 return Ok(());
             }
-            let is_ours = patched.as_ref().is_none_or(|it| it.get("spec") == now.at(&template).get("spec"));
-            ensure!(is_ours, "someone else has changed its pod template meanwhile");
+            let is_ours = patched
+                .as_ref()
+                .is_none_or(|it| it.get("spec") == now.at(&template).get("spec"));
+            ensure!(
+                is_ours,
+                "someone else has changed its pod template meanwhile"
+            );
             let mut object = now.object;
-            *object.data.pointer_mut(&template).context("it has no pod template")? =
-                self.workload.at(&template).clone();
-            match call(self.objects().replace(&self.workload.name(), &PostParams::default(), &object)).await {
+            *object
+                .data
+                .pointer_mut(&template)
+                .context("it has no pod template")? = self.workload.at(&template).clone();
+            match call(self.objects().replace(
+                &self.workload.name(),
+                &PostParams::default(),
+                &object,
+            ))
+            .await
+            {
                 Err(error) if error.status == Some(409) && attempts.next().is_some() => {}
                 replaced => return Ok(replaced.map(drop)?),
             }
@@ -224,9 +303,13 @@ impl Rollout<'_> {
             if now.is_rolled_out() {
                 return Ok(());
             }
-            ensure!(started.elapsed() < self.timeout, "its pods are not all ready yet");
+            ensure!(
+                started.elapsed() < self.timeout,
+                "its pods are not all ready yet"
+            );
             // A StatefulSet waits for a broken pod to become ready before it would replace it.
-            let has_heard = now.at("/status/observedGeneration").as_i64() >= now.object.metadata.generation;
+            let has_heard =
+                now.at("/status/observedGeneration").as_i64() >= now.object.metadata.generation;
             let is_ready = |pod: &Pod| {
                 pod.status
                     .iter()
@@ -239,7 +322,11 @@ impl Rollout<'_> {
                 .iter()
                 .filter(|pod| has_heard && now.kind.name == "StatefulSet" && !is_ready(pod))
             {
-                call(self.pods().delete_opt(&pod.name_any(), &DeleteParams::default())).await?;
+                call(
+                    self.pods()
+                        .delete_opt(&pod.name_any(), &DeleteParams::default()),
+                )
+                .await?;
             }
             sleep(POLL).await;
         }

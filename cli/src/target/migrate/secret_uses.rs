@@ -23,20 +23,44 @@ pub fn movable_names(pod: &PodSpec) -> BTreeSet<String> {
     let whole = containers(pod)
         .flat_map(|it| it.env_from.iter().flatten())
         .filter_map(|it| Some(&it.secret_ref.as_ref()?.name));
-    let mounted = pod.volumes.iter().flatten().flat_map(sources).map(|source| source.name);
-    by_key.chain(whole).cloned().chain(mounted).filter(|name| !name.is_empty()).collect()
+    let mounted = pod
+        .volumes
+        .iter()
+        .flatten()
+        .flat_map(sources)
+        .map(|source| source.name);
+    by_key
+        .chain(whole)
+        .cloned()
+        .chain(mounted)
+        .filter(|name| !name.is_empty())
+        .collect()
 }
 
 /// Those that the kubelet itself reads, each with why.
 pub fn kubelets_names(pod: &PodSpec) -> impl Iterator<Item = (String, &'static str)> {
     let of_driver = |settings: &Value| {
-        let places = ["/secretRef/name", "/nodePublishSecretRef/name", "/secretName"];
-        places.iter().find_map(|place| settings.pointer(place)?.as_str().map(String::from))
+        let places = [
+            "/secretRef/name",
+            "/nodePublishSecretRef/name",
+            "/secretName",
+        ];
+        places
+            .iter()
+            .find_map(|place| settings.pointer(place)?.as_str().map(String::from))
     };
-    let others = pod.volumes.iter().flatten().filter(|volume| volume.secret.is_none());
-    let of_drivers = others.filter_map(move |volume| json!(volume).as_object()?.values().find_map(of_driver));
-    let pulling =
-        pod.image_pull_secrets.iter().flatten().map(|it| (it.name.clone(), "the kubelet pulls images with it"));
+    let others = pod
+        .volumes
+        .iter()
+        .flatten()
+        .filter(|volume| volume.secret.is_none());
+    let of_drivers =
+        others.filter_map(move |volume| json!(volume).as_object()?.values().find_map(of_driver));
+    let pulling = pod
+        .image_pull_secrets
+        .iter()
+        .flatten()
+        .map(|it| (it.name.clone(), "the kubelet pulls images with it"));
     pulling.chain(of_drivers.map(|name| (name, "the kubelet gives it to a storage driver")))
 }
 
@@ -50,16 +74,33 @@ pub fn config_map_names(pod: &PodSpec) -> impl Iterator<Item = String> {
     by_key.chain(whole).filter(|name| !name.is_empty()).cloned()
 }
 
-pub fn take_over(workload: &Workload, surroundings: &Surroundings, change: &mut Change) -> Result<()> {
+pub fn take_over(
+    workload: &Workload,
+    surroundings: &Surroundings,
+    change: &mut Change,
+) -> Result<()> {
     for container in containers(&workload.pod) {
         variables(container, surroundings, change.container(container))?;
     }
     // The kubelet lets an fsGroup read whatever the mode says.
-    let of_the_group = workload.pod.security_context.as_ref().and_then(|it| it.fs_group).map_or(0, |_| 0o440);
-    for volume in workload.pod.volumes.iter().flatten().filter(|volume| !sources(volume).is_empty()) {
-        let files = files_of(volume, surroundings).with_context(|| format!("volume {}", volume.name))?;
-        let is_mounted =
-            containers(&workload.pod).flat_map(|it| it.volume_mounts.iter().flatten()).any(|it| it.name == volume.name);
+    let of_the_group = workload
+        .pod
+        .security_context
+        .as_ref()
+        .and_then(|it| it.fs_group)
+        .map_or(0, |_| 0o440);
+    for volume in workload
+        .pod
+        .volumes
+        .iter()
+        .flatten()
+        .filter(|volume| !sources(volume).is_empty())
+    {
+        let files =
+            files_of(volume, surroundings).with_context(|| format!("volume {}", volume.name))?;
+        let is_mounted = containers(&workload.pod)
+            .flat_map(|it| it.volume_mounts.iter().flatten())
+            .any(|it| it.name == volume.name);
         ensure!(
             is_mounted,
             "no container of its own mounts the volume {}, so it may be an injected sidecar's",
@@ -67,17 +108,33 @@ pub fn take_over(workload: &Workload, surroundings: &Surroundings, change: &mut 
         );
         change.removed_volumes.insert(volume.name.clone());
         for container in containers(&workload.pod) {
-            for mount in container.volume_mounts.iter().flatten().filter(|mount| mount.name == volume.name) {
+            for mount in container
+                .volume_mounts
+                .iter()
+                .flatten()
+                .filter(|mount| mount.name == volume.name)
+            {
                 ensure!(
-                    mount.sub_path.iter().chain(&mount.sub_path_expr).all(String::is_empty),
+                    mount
+                        .sub_path
+                        .iter()
+                        .chain(&mount.sub_path_expr)
+                        .all(String::is_empty),
                     "the volume {} is mounted with subPath, and secret files need a folder of their own",
                     volume.name
                 );
-                let (own, folder) = (change.container(container), mount.mount_path.trim_end_matches('/'));
+                let (own, folder) = (
+                    change.container(container),
+                    mount.mount_path.trim_end_matches('/'),
+                );
                 own.removed_mounts.insert(mount.mount_path.clone());
-                own.files.extend(files.iter().map(|(name, secret, key, mode)| {
-                    (format!("{folder}/{name}"), (origin(secret, key), mode | of_the_group))
-                }));
+                own.files
+                    .extend(files.iter().map(|(name, secret, key, mode)| {
+                        (
+                            format!("{folder}/{name}"),
+                            (origin(secret, key), mode | of_the_group),
+                        )
+                    }));
             }
         }
     }
@@ -85,29 +142,63 @@ pub fn take_over(workload: &Workload, surroundings: &Surroundings, change: &mut 
 }
 
 /// A later `envFrom` wins over an earlier one, and `env` over both.
-fn variables(container: &Container, surroundings: &Surroundings, own: &mut ContainerChange) -> Result<()> {
+fn variables(
+    container: &Container,
+    surroundings: &Surroundings,
+    own: &mut ContainerChange,
+) -> Result<()> {
     let all_from = container.env_from.iter().flatten();
     for from in all_from.clone() {
         let named = |key: &String| format!("{}{key}", from.prefix.as_deref().unwrap_or_default());
-        if let Some(secret) =
-            from.secret_ref.as_ref().map(|it| surroundings.secret(&it.name, it.optional)).transpose()?.flatten()
+        if let Some(secret) = from
+            .secret_ref
+            .as_ref()
+            .map(|it| surroundings.secret(&it.name, it.optional))
+            .transpose()?
+            .flatten()
         {
-            own.variables.extend(secret.keys.iter().map(|key| (named(key), origin(secret, key))));
+            own.variables.extend(
+                secret
+                    .keys
+                    .iter()
+                    .map(|key| (named(key), origin(secret, key))),
+            );
         }
         own.dropped.extend(
-            from.secret_ref.iter().map(|it| it.name.clone()).filter(|it| !surroundings.secrets.contains_key(it)),
+            from.secret_ref
+                .iter()
+                .map(|it| it.name.clone())
+                .filter(|it| !surroundings.secrets.contains_key(it)),
         );
-        if let Some(map) = from.config_map_ref.as_ref().and_then(|it| surroundings.config_maps.get(&it.name)) {
-            map.keys.iter().for_each(|key| _ = own.variables.remove(&named(key)));
+        if let Some(map) = from
+            .config_map_ref
+            .as_ref()
+            .and_then(|it| surroundings.config_maps.get(&it.name))
+        {
+            map.keys
+                .iter()
+                .for_each(|key| _ = own.variables.remove(&named(key)));
         }
     }
     if all_from.clone().any(|from| from.secret_ref.is_some()) {
-        own.env_from = Some(all_from.filter(|from| from.secret_ref.is_none()).cloned().collect());
+        own.env_from = Some(
+            all_from
+                .filter(|from| from.secret_ref.is_none())
+                .cloned()
+                .collect(),
+        );
     }
     for variable in container.env.iter().flatten() {
         let name = &variable.name;
-        let Some(reference) = variable.value_from.as_ref().and_then(|it| it.secret_key_ref.as_ref()) else {
-            let builds_on_itself = variable.value.as_ref().is_some_and(|it| Pieces::of(it).refers_to(name));
+        let Some(reference) = variable
+            .value_from
+            .as_ref()
+            .and_then(|it| it.secret_key_ref.as_ref())
+        else {
+            let builds_on_itself = variable
+                .value
+                .as_ref()
+                .is_some_and(|it| Pieces::of(it).refers_to(name));
             ensure!(
                 own.variables.remove(name).is_none() || !builds_on_itself,
                 "{name} refers to the secret of its own name. Rename one"
@@ -115,15 +206,28 @@ fn variables(container: &Container, surroundings: &Surroundings, own: &mut Conta
             continue;
         };
         ensure!(
-            container.env.iter().flatten().filter(|it| it.name == *name).count() == 1,
+            container
+                .env
+                .iter()
+                .flatten()
+                .filter(|it| it.name == *name)
+                .count()
+                == 1,
             "{name} is set twice. Keep one entry"
         );
         own.removed_variables.insert(name.clone());
-        match surroundings.secret(&reference.name, reference.optional)?.filter(|it| it.keys.contains(&reference.key)) {
-            Some(secret) => _ = own.variables.insert(name.clone(), origin(secret, &reference.key)),
-            None if reference.optional == Some(true) => {
-                own.dropped.push(format!("{}#{}", reference.name, reference.key))
+        match surroundings
+            .secret(&reference.name, reference.optional)?
+            .filter(|it| it.keys.contains(&reference.key))
+        {
+            Some(secret) => {
+                _ = own
+                    .variables
+                    .insert(name.clone(), origin(secret, &reference.key))
             }
+            None if reference.optional == Some(true) => own
+                .dropped
+                .push(format!("{}#{}", reference.name, reference.key)),
             None => bail!("its Secret {} has no key {}", reference.name, reference.key),
         }
     }
@@ -138,12 +242,20 @@ struct Source<'a> {
 }
 
 fn sources(volume: &Volume) -> Vec<Source<'_>> {
-    let plain = volume
-        .secret
-        .iter()
-        .map(|it| (it.secret_name.clone().unwrap_or_default(), &it.items, it.optional, it.default_mode));
+    let plain = volume.secret.iter().map(|it| {
+        (
+            it.secret_name.clone().unwrap_or_default(),
+            &it.items,
+            it.optional,
+            it.default_mode,
+        )
+    });
     let projected = volume.projected.iter().flat_map(|all| {
-        let secrets = all.sources.iter().flatten().filter_map(|it| it.secret.as_ref());
+        let secrets = all
+            .sources
+            .iter()
+            .flatten()
+            .filter_map(|it| it.secret.as_ref());
         secrets.map(|it| (it.name.clone(), &it.items, it.optional, all.default_mode))
     });
     plain
@@ -162,26 +274,52 @@ fn files_of<'a>(
     volume: &Volume,
     surroundings: &'a Surroundings,
 ) -> Result<Vec<(String, &'a plan::Secret, String, i32)>> {
-    let is_mixed =
-        volume.projected.iter().flat_map(|it| it.sources.iter().flatten()).any(|source| source.secret.is_none());
-    ensure!(!is_mixed, "it mixes Secrets with other sources, and secret files need a folder of their own");
+    let is_mixed = volume
+        .projected
+        .iter()
+        .flat_map(|it| it.sources.iter().flatten())
+        .any(|source| source.secret.is_none());
+    ensure!(
+        !is_mixed,
+        "it mixes Secrets with other sources, and secret files need a folder of their own"
+    );
     let mut files = Vec::new();
     for source in sources(volume) {
-        let Some(secret) = surroundings.secret(&source.name, source.is_optional)? else { continue };
+        let Some(secret) = surroundings.secret(&source.name, source.is_optional)? else {
+            continue;
+        };
         let mode = source.mode.unwrap_or(DEFAULT_MODE);
         if source.items.is_empty() {
-            files.extend(secret.keys.iter().map(|key| (key.clone(), secret, key.clone(), mode)));
+            files.extend(
+                secret
+                    .keys
+                    .iter()
+                    .map(|key| (key.clone(), secret, key.clone(), mode)),
+            );
         }
         for item in source.items {
             match secret.keys.contains(&item.key) {
-                true => files.push((item.path.clone(), secret, item.key.clone(), item.mode.unwrap_or(mode))),
+                true => files.push((
+                    item.path.clone(),
+                    secret,
+                    item.key.clone(),
+                    item.mode.unwrap_or(mode),
+                )),
                 false => {
-                    ensure!(source.is_optional == Some(true), "its Secret {} has no key {}", source.name, item.key)
+                    ensure!(
+                        source.is_optional == Some(true),
+                        "its Secret {} has no key {}",
+                        source.name,
+                        item.key
+                    )
                 }
             }
         }
     }
-    ensure!(!files.is_empty(), "it is empty, and its folder would be gone");
+    ensure!(
+        !files.is_empty(),
+        "it is empty, and its folder would be gone"
+    );
     Ok(files)
 }
 

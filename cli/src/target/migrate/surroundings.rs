@@ -18,7 +18,12 @@ use crate::target::workloads::Workload;
 
 const READS_AT_ONCE: usize = 16;
 /// These owners make no value of their own, so the store can take their place.
-const MERE_COPIERS: [&str; 4] = ["ExternalSecret", "SealedSecret", "SopsSecret", "VaultStaticSecret"];
+const MERE_COPIERS: [&str; 4] = [
+    "ExternalSecret",
+    "SealedSecret",
+    "SopsSecret",
+    "VaultStaticSecret",
+];
 
 #[derive(Default)]
 pub struct Surroundings {
@@ -35,10 +40,23 @@ pub struct ConfigMapKeys {
 }
 
 impl Surroundings {
-    pub async fn load(api: &Client, namespace: &Label, workloads: &[Workload], path_prefix: &str) -> Result<Self> {
-        let secrets = workloads.iter().flat_map(|it| secret_uses::movable_names(&it.pod)).collect();
-        let as_planned = |secret: Secret| planned(&secret, namespace, path_prefix).map_err(|why| why.to_string());
-        let config_maps = workloads.iter().flat_map(|it| secret_uses::config_map_names(&it.pod)).collect();
+    pub async fn load(
+        api: &Client,
+        namespace: &Label,
+        workloads: &[Workload],
+        path_prefix: &str,
+    ) -> Result<Self> {
+        let secrets = workloads
+            .iter()
+            .flat_map(|it| secret_uses::movable_names(&it.pod))
+            .collect();
+        let as_planned = |secret: Secret| {
+            planned(&secret, namespace, path_prefix).map_err(|why| why.to_string())
+        };
+        let config_maps = workloads
+            .iter()
+            .flat_map(|it| secret_uses::config_map_names(&it.pod))
+            .collect();
         let keys_of = |map: ConfigMap| {
             let data = map.data.unwrap_or_default();
             ConfigMapKeys {
@@ -46,13 +64,15 @@ impl Surroundings {
                 keys: data.into_keys().collect(),
             }
         };
-        let configs =
-            match call(Api::<CloudTaserConfig>::namespaced(api.clone(), namespace.as_str()).list(&Default::default()))
-                .await
-            {
-                Err(error) if error.status == Some(404) => Vec::new(),
-                listed => listed.context("cannot list the CloudTaserConfigs")?.items,
-            };
+        let configs = match call(
+            Api::<CloudTaserConfig>::namespaced(api.clone(), namespace.as_str())
+                .list(&Default::default()),
+        )
+        .await
+        {
+            Err(error) if error.status == Some(404) => Vec::new(),
+            listed => listed.context("cannot list the CloudTaserConfigs")?.items,
+        };
         Ok(Self {
             secrets: read_each(api, namespace, secrets, as_planned).await?,
             config_maps: read_each(api, namespace, config_maps, keys_of).await?,
@@ -78,7 +98,10 @@ async fn read_each<K, T>(
     keep: impl Fn(K) -> T,
 ) -> Result<BTreeMap<String, T>>
 where
-    K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + DeserializeOwned + std::fmt::Debug,
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + DeserializeOwned
+        + std::fmt::Debug,
 {
     let objects = Api::<K>::namespaced(api.clone(), namespace.as_str());
     let read = async |name: String| {
@@ -96,7 +119,9 @@ where
 }
 
 pub fn as_text(value: &[u8]) -> Option<&str> {
-    str::from_utf8(value).ok().filter(|text| !text.contains('\0'))
+    str::from_utf8(value)
+        .ok()
+        .filter(|text| !text.contains('\0'))
 }
 
 fn planned(secret: &Secret, namespace: &Label, path_prefix: &str) -> Result<plan::Secret> {
@@ -106,7 +131,9 @@ fn planned(secret: &Secret, namespace: &Label, path_prefix: &str) -> Result<plan
         "is a token that the cluster issues"
     );
     ensure!(
-        !secret.annotations().contains_key("cert-manager.io/certificate-name"),
+        !secret
+            .annotations()
+            .contains_key("cert-manager.io/certificate-name"),
         "is renewed by cert-manager, so a copy would expire"
     );
     ensure!(
@@ -115,7 +142,11 @@ fn planned(secret: &Secret, namespace: &Label, path_prefix: &str) -> Result<plan
     );
     let owner = secret.owner_references().first();
     if let Some(owner) = owner.filter(|owner| !MERE_COPIERS.contains(&owner.kind.as_str())) {
-        bail!("is written by the {} {}, and a copy would not follow", owner.kind, owner.name);
+        bail!(
+            "is written by the {} {}, and a copy would not follow",
+            owner.kind,
+            owner.name
+        );
     }
     Ok(plan::Secret {
         revision: secret.resource_version(),

@@ -8,11 +8,17 @@ pub fn single_field(template: &str) -> Option<(String, String)> {
         let is_trimmed = text.trim().is_empty() && (trims_next || action.starts_with("- "));
         (text.is_empty() || is_trimmed).then_some(())?;
         (rest, trims_next) = (after, action.ends_with(" -"));
-        actions.push(Vec::from_iter(action.split_whitespace().filter(|word| *word != "-")));
+        actions.push(Vec::from_iter(
+            action.split_whitespace().filter(|word| *word != "-"),
+        ));
     }
     // YAML's `|` adds a line break at the end, which no app relies on.
-    let ([with, value, end], "") = (actions.as_slice(), rest.trim()) else { return None };
-    let (["with", "secret", path], ["end"]) = (with.as_slice(), end.as_slice()) else { return None };
+    let ([with, value, end], "") = (actions.as_slice(), rest.trim()) else {
+        return None;
+    };
+    let (["with", "secret", path], ["end"]) = (with.as_slice(), end.as_slice()) else {
+        return None;
+    };
     let (data, field) = match value.as_slice() {
         [whole] => whole.rsplit_once('.')?,
         ["index", data, field] => (*data, unquoted(field)?),
@@ -21,13 +27,16 @@ pub fn single_field(template: &str) -> Option<(String, String)> {
     let path = unquoted(path)?.trim_start_matches('/');
     let path = match (data, path.split_once('/')) {
         // The injector adds this segment by itself.
-        (".Data.data", Some((mount, name))) if !path.contains("/data/") => format!("{mount}/data/{name}"),
+        (".Data.data", Some((mount, name))) if !path.contains("/data/") => {
+            format!("{mount}/data/{name}")
+        }
         (".Data.data" | ".Data", _) => path.into(),
         _ => return None,
     };
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
     let is_the_whole_secret = data == ".Data" && field == "data";
-    (!field.is_empty() && field.chars().all(is_plain) && !is_the_whole_secret).then(|| (path, field.into()))
+    (!field.is_empty() && field.chars().all(is_plain) && !is_the_whole_secret)
+        .then(|| (path, field.into()))
 }
 
 fn unquoted(word: &str) -> Option<&str> {

@@ -40,9 +40,18 @@ impl Uplink {
         accepted: Option<Roster>,
         offer: watch::Receiver<Option<KeyOffer>>,
     ) -> Arc<Self> {
-        let state = State::new(accepted.is_some(), accepted.unwrap_or_else(|| binding.roster.clone()));
+        let state = State::new(
+            accepted.is_some(),
+            accepted.unwrap_or_else(|| binding.roster.clone()),
+        );
         let relays = watch::Sender::new(state.roster().relays.clone());
-        Arc::new(Self { key: cluster_key, binding, state: watch::Sender::new(state), relays, offer })
+        Arc::new(Self {
+            key: cluster_key,
+            binding,
+            state: watch::Sender::new(state),
+            relays,
+            offer,
+        })
     }
 
     /// Keeps the links up until the future is dropped.
@@ -65,7 +74,11 @@ impl Uplink {
 
     /// Ends when the report is no longer `known`.
     pub async fn changed_from(&self, known: &Report) {
-        _ = self.state.subscribe().wait_for(|state| state.report() != *known).await;
+        _ = self
+            .state
+            .subscribe()
+            .wait_for(|state| state.report() != *known)
+            .await;
     }
 
     /// A stream to a Port that has accepted this cluster.
@@ -90,12 +103,18 @@ impl Peer for Uplink {
     }
 
     fn role(&self, _: bool) -> hello::Role {
-        hello::Role::Broker(BrokerHello { binding: Some(self.binding.signed.clone()) })
+        hello::Role::Broker(BrokerHello {
+            binding: Some(self.binding.signed.clone()),
+        })
     }
 
     async fn serve(self: &Arc<Self>, relay: &Relay, mut link: Link) -> LinkError {
-        self.state.send_modify(|state| state.relay_up(relay, link.connection.clone(), link.carrier));
-        let _forget = ForgetOnDrop { uplink: self, relay };
+        self.state
+            .send_modify(|state| state.relay_up(relay, link.connection.clone(), link.carrier));
+        let _forget = ForgetOnDrop {
+            uplink: self,
+            relay,
+        };
         let mut tasks = JoinSet::new();
         let mut followed = BTreeMap::<PublicKey, AbortHandle>::new();
         loop {
@@ -103,12 +122,25 @@ impl Peer for Uplink {
                 Ok(beacon) => beacon,
                 Err(error) => return LinkError::of_stream(&link.connection, error),
             };
-            let announced = beacon.port_keys.iter().take(MAX_PORTS).filter_map(|key| PublicKey::from_bytes(key).ok());
+            let announced = beacon
+                .port_keys
+                .iter()
+                .take(MAX_PORTS)
+                .filter_map(|key| PublicKey::from_bytes(key).ok());
             let announced: BTreeSet<_> = announced.collect();
-            self.state.send_modify(|state| state.announce(relay, &announced, beacon.draining));
-            followed.extract_if(.., |port, _| !announced.contains(port)).for_each(|(_, task)| task.abort());
+            self.state
+                .send_modify(|state| state.announce(relay, &announced, beacon.draining));
+            followed
+                .extract_if(.., |port, _| !announced.contains(port))
+                .for_each(|(_, task)| task.abort());
             for port in announced {
-                let follow = || tasks.spawn(self.clone().follow_port(relay.clone(), link.connection.clone(), port));
+                let follow = || {
+                    tasks.spawn(self.clone().follow_port(
+                        relay.clone(),
+                        link.connection.clone(),
+                        port,
+                    ))
+                };
                 followed.entry(port).or_insert_with(follow);
             }
             while tasks.try_join_next().is_some() {}
@@ -134,7 +166,8 @@ impl Peer for Uplink {
             _ => Reason::RelayUnreachable.refuse(message, state::CHECK_RELAY),
         };
         let line = fault.one_line();
-        self.state.send_modify(|state| state.relay_down(relay, fault));
+        self.state
+            .send_modify(|state| state.relay_down(relay, fault));
         line
     }
 }
@@ -147,19 +180,32 @@ struct ForgetOnDrop<'a> {
 
 impl Drop for ForgetOnDrop<'_> {
     fn drop(&mut self) {
-        self.uplink.state.send_modify(|state| state.forget(self.relay));
+        self.uplink
+            .state
+            .send_modify(|state| state.forget(self.relay));
     }
 }
 
 async fn open_route(connection: &Connection, port: PublicKey) -> Result<Stream, Refusal> {
     let open = async {
         let (mut send, receive) = connection.open_bi().await.ok()?;
-        framed::write(&mut send, &Route { port_key: port.to_vec() }).await.ok()?;
+        framed::write(
+            &mut send,
+            &Route {
+                port_key: port.to_vec(),
+            },
+        )
+        .await
+        .ok()?;
         Some(tokio::io::join(receive, send))
     };
     match timeout(OPEN_TIMEOUT, open).await {
         Ok(Some(stream)) => Ok(stream),
-        Ok(None) => Err(Reason::RelayUnreachable.refuse("the link to the relay broke", "Check that the relay runs.")),
-        Err(_) => Err(Refusal::busy("the link to the relay is at its limit of streams", OPEN_TIMEOUT)),
+        Ok(None) => Err(Reason::RelayUnreachable
+            .refuse("the link to the relay broke", "Check that the relay runs.")),
+        Err(_) => Err(Refusal::busy(
+            "the link to the relay is at its limit of streams",
+            OPEN_TIMEOUT,
+        )),
     }
 }

@@ -7,8 +7,7 @@ use cloudtaser_link::Carrier;
 use cloudtaser_protocol::{PublicKey, Reason, Refusal, Relay, RelayAddress, Roster};
 use quinn::Connection;
 
-pub const CHECK_RELAY: &str =
-    "Run `systemctl status cloudtaser-relay` on its host, and check that the cluster can reach it by UDP or TCP.";
+pub const CHECK_RELAY: &str = "Run `systemctl status cloudtaser-relay` on its host, and check that the cluster can reach it by UDP or TCP.";
 /// How long a way is left alone after it has turned a stream away.
 const REST: Duration = Duration::from_millis(250);
 
@@ -28,7 +27,10 @@ pub struct Report {
 
 pub enum PortState {
     Joining,
-    Joined { store_fault: Option<Refusal>, draining: bool },
+    Joined {
+        store_fault: Option<Refusal>,
+        draining: bool,
+    },
     Unusable(Refusal),
 }
 
@@ -83,7 +85,8 @@ impl State {
     pub fn accept(&mut self, roster: Option<Roster>, binding_unused: bool) {
         (self.accepted, self.binding_unused) = (true, binding_unused);
         if let Some(roster) = roster {
-            self.relay_faults.retain(|relay, _| roster.relays.contains(relay));
+            self.relay_faults
+                .retain(|relay, _| roster.relays.contains(relay));
             self.roster = roster;
         }
     }
@@ -91,7 +94,16 @@ impl State {
     pub fn relay_up(&mut self, relay: &Relay, connection: Connection, carrier: Carrier) {
         self.relay_faults.remove(relay);
         let (ports, resting_until, draining) = Default::default();
-        self.links.insert(relay.clone(), LinkState { connection, carrier, draining, resting_until, ports });
+        self.links.insert(
+            relay.clone(),
+            LinkState {
+                connection,
+                carrier,
+                draining,
+                resting_until,
+                ports,
+            },
+        );
     }
 
     pub fn relay_down(&mut self, relay: &Relay, fault: Refusal) {
@@ -115,35 +127,70 @@ impl State {
     }
 
     pub fn set_port(&mut self, relay: &Relay, port: PublicKey, state: PortState) {
-        if let Some(known) = self.links.get_mut(relay).and_then(|link| link.ports.get_mut(&port)) {
+        if let Some(known) = self
+            .links
+            .get_mut(relay)
+            .and_then(|link| link.ports.get_mut(&port))
+        {
             *known = state;
         }
     }
 
     pub fn rest(&mut self, way: &Way) {
-        _ = self.links.get_mut(&way.relay).map(|link| link.resting_until.insert(way.port, Instant::now() + REST));
+        _ = self
+            .links
+            .get_mut(&way.relay)
+            .map(|link| link.resting_until.insert(way.port, Instant::now() + REST));
     }
 
     /// At random among the best. The worst is a Port without a working store, which records the request and says why.
     pub fn choose_way(&self) -> Result<(Way, Connection), Refusal> {
-        let best =
-            self.joined().min_by_key(|it| (it.store_fault.is_some(), it.is_resting, it.is_leaving, fastrand::u32(..)));
+        let best = self.joined().min_by_key(|it| {
+            (
+                it.store_fault.is_some(),
+                it.is_resting,
+                it.is_leaving,
+                fastrand::u32(..),
+            )
+        });
         match best.ok_or_else(|| self.why_no_port())? {
-            Candidate { is_resting: true, .. } => {
-                Err(Refusal::busy("the relay or the Port is at its limit of streams", REST))
-            }
-            Candidate { relay, port, connection, .. } => Ok((Way { relay: relay.clone(), port }, connection.clone())),
+            Candidate {
+                is_resting: true, ..
+            } => Err(Refusal::busy(
+                "the relay or the Port is at its limit of streams",
+                REST,
+            )),
+            Candidate {
+                relay,
+                port,
+                connection,
+                ..
+            } => Ok((
+                Way {
+                    relay: relay.clone(),
+                    port,
+                },
+                connection.clone(),
+            )),
         }
     }
 
     pub fn report(&self) -> Report {
-        let working = BTreeSet::from_iter(self.joined().filter(|it| it.store_fault.is_none()).map(|it| it.port));
+        let working = BTreeSet::from_iter(
+            self.joined()
+                .filter(|it| it.store_fault.is_none())
+                .map(|it| it.port),
+        );
         let ready = match self.joined().find_map(|it| it.store_fault) {
             _ if !working.is_empty() => Ok(working.len()),
             Some(store_fault) => Err(store_fault.clone()),
             None => Err(self.why_no_port()),
         };
-        let connected = Vec::from_iter(self.links.iter().map(|(relay, link)| (relay.address.clone(), link.carrier)));
+        let connected = Vec::from_iter(
+            self.links
+                .iter()
+                .map(|(relay, link)| (relay.address.clone(), link.carrier)),
+        );
         Report {
             introduced: match &ready {
                 Err(fault) if !self.accepted || fault.ends_introduction() => Err(fault.clone()),
@@ -151,20 +198,33 @@ impl State {
             },
             binding_unused: self.binding_unused,
             signing_keys_pending: self.signing_keys_pending,
-            relays: if connected.is_empty() { Err(self.why_no_relay()) } else { Ok(connected) },
+            relays: if connected.is_empty() {
+                Err(self.why_no_relay())
+            } else {
+                Ok(connected)
+            },
             ready,
         }
     }
 
     fn joined(&self) -> impl Iterator<Item = Candidate<'_>> {
-        let all = self.links.iter().flat_map(|(relay, link)| link.ports.iter().map(move |port| (relay, link, port)));
+        let all = self
+            .links
+            .iter()
+            .flat_map(|(relay, link)| link.ports.iter().map(move |port| (relay, link, port)));
         all.filter_map(|(relay, link, (port, state))| match state {
-            PortState::Joined { store_fault, draining } if self.roster.ports.contains(port) => Some(Candidate {
+            PortState::Joined {
+                store_fault,
+                draining,
+            } if self.roster.ports.contains(port) => Some(Candidate {
                 relay,
                 port: *port,
                 connection: &link.connection,
                 store_fault: store_fault.as_ref(),
-                is_resting: link.resting_until.get(port).is_some_and(|until| Instant::now() < *until),
+                is_resting: link
+                    .resting_until
+                    .get(port)
+                    .is_some_and(|until| Instant::now() < *until),
                 is_leaving: *draining || link.draining || !self.roster.relays.contains(relay),
             }),
             _ => None,
@@ -172,15 +232,21 @@ impl State {
     }
 
     fn why_no_port(&self) -> Refusal {
-        let faults = self.links.values().flat_map(|link| link.ports.values()).filter_map(|state| match state {
-            PortState::Unusable(fault) => Some(fault),
-            _ => None,
-        });
+        let faults = self
+            .links
+            .values()
+            .flat_map(|link| link.ports.values())
+            .filter_map(|state| match state {
+                PortState::Unusable(fault) => Some(fault),
+                _ => None,
+            });
         // A Port's own refusal says more than a fault on the way to another.
         if let Some(fault) = faults.min_by_key(|fault| fault.retry) {
             return fault.clone();
         }
-        let Some(relay) = self.links.keys().next() else { return self.why_no_relay() };
+        let Some(relay) = self.links.keys().next() else {
+            return self.why_no_relay();
+        };
         Reason::PortUnreachable.refuse(
             format!("no Port is reachable through the relay {}", relay.address),
             "On the EU host, check that the Port runs, and read its log.",
@@ -189,9 +255,21 @@ impl State {
 
     fn why_no_relay(&self) -> Refusal {
         let dialling = || {
-            let addresses: Vec<_> = self.roster.relays.iter().map(|relay| relay.address.as_str()).collect();
-            Reason::RelayUnreachable.refuse(format!("no link to the relay {} yet", addresses.join(" or ")), CHECK_RELAY)
+            let addresses: Vec<_> = self
+                .roster
+                .relays
+                .iter()
+                .map(|relay| relay.address.as_str())
+                .collect();
+            Reason::RelayUnreachable.refuse(
+                format!("no link to the relay {} yet", addresses.join(" or ")),
+                CHECK_RELAY,
+            )
         };
-        self.relay_faults.values().next().cloned().unwrap_or_else(dialling)
+        self.relay_faults
+            .values()
+            .next()
+            .cloned()
+            .unwrap_or_else(dialling)
     }
 }

@@ -42,7 +42,15 @@ pub fn source_of(address: SocketAddr) -> IpAddr {
 
 impl<K: Ord + Clone> Lobby<K> {
     pub fn new(places: usize) -> Arc<Self> {
-        Arc::new(Self { places, guests: Guests { by_source: BTreeMap::new(), count: 0, next_number: 0 }.into() })
+        Arc::new(Self {
+            places,
+            guests: Guests {
+                by_source: BTreeMap::new(),
+                count: 0,
+                next_number: 0,
+            }
+            .into(),
+        })
     }
 
     pub fn waiting(&self) -> usize {
@@ -53,9 +61,12 @@ impl<K: Ord + Clone> Lobby<K> {
         let mut guests = self.guests.lock();
         if guests.count >= self.places {
             let own = guests.by_source.get(&source).map_or(0, BTreeMap::len);
-            let oldest =
-                guests.by_source.iter().filter_map(|(source, all)| Some((source, all.len(), all.first_key_value()?)));
-            let (crowd, size, (number, (since, _))) = oldest.max_by_key(|(_, size, (number, _))| (*size, !**number))?;
+            let oldest = guests
+                .by_source
+                .iter()
+                .filter_map(|(source, all)| Some((source, all.len(), all.first_key_value()?)));
+            let (crowd, size, (number, (since, _))) =
+                oldest.max_by_key(|(_, size, (number, _))| (*size, !**number))?;
             if size <= own + 1 && since.elapsed() < GRACE {
                 return None;
             }
@@ -63,15 +74,26 @@ impl<K: Ord + Clone> Lobby<K> {
             guests.remove(&crowd, number);
         }
         let (number, (keep, turned_out)) = (guests.next_number, oneshot::channel());
-        guests.by_source.entry(source.clone()).or_default().insert(number, (Instant::now(), keep));
+        guests
+            .by_source
+            .entry(source.clone())
+            .or_default()
+            .insert(number, (Instant::now(), keep));
         (guests.count, guests.next_number) = (guests.count + 1, number + 1);
-        Some(Guest { lobby: self.clone(), source, number, turned_out })
+        Some(Guest {
+            lobby: self.clone(),
+            source,
+            number,
+            turned_out,
+        })
     }
 }
 
 impl<K: Ord> Guests<K> {
     fn remove(&mut self, source: &K, number: u64) {
-        let Some(all) = self.by_source.get_mut(source) else { return };
+        let Some(all) = self.by_source.get_mut(source) else {
+            return;
+        };
         self.count -= usize::from(all.remove(&number).is_some());
         if all.is_empty() {
             self.by_source.remove(source);
@@ -121,7 +143,10 @@ mod tests {
 
         tokio::time::sleep(GRACE).await;
         let later = Vec::from_iter((0..100).filter_map(|_| lobby.enter(0)));
-        assert_eq!((later.len(), is_in(&mut other), lobby.waiting()), (3, true, 4));
+        assert_eq!(
+            (later.len(), is_in(&mut other), lobby.waiting()),
+            (3, true, 4)
+        );
         drop((crowd, other, later));
         assert!(lobby.waiting() == 0 && lobby.guests.lock().by_source.is_empty());
     }

@@ -43,7 +43,13 @@ pub struct Place<K: Hash + Eq + Clone> {
 impl<K: Hash + Eq + Clone> Quota<K> {
     pub fn new(allowance: Allowance) -> Arc<Self> {
         Arc::new(Self {
-            state: State { allowance, rate: limiter(allowance), open: HashMap::new(), requests: 0 }.into(),
+            state: State {
+                allowance,
+                rate: limiter(allowance),
+                open: HashMap::new(),
+                requests: 0,
+            }
+            .into(),
         })
     }
 
@@ -67,18 +73,30 @@ impl<K: Hash + Eq + Clone> Quota<K> {
             state.rate.retain_recent();
             state.rate.shrink_to_fit();
         }
-        if state.open.get(&peer).is_some_and(|open| *open >= state.allowance.open) {
+        if state
+            .open
+            .get(&peer)
+            .is_some_and(|open| *open >= state.allowance.open)
+        {
             return Err(WHEN_FULL);
         }
-        state.rate.check_key(&peer).map_err(|next| next.wait_time_from(state.rate.clock().now()))?;
+        state
+            .rate
+            .check_key(&peer)
+            .map_err(|next| next.wait_time_from(state.rate.clock().now()))?;
         *state.open.entry(peer.clone()).or_default() += 1;
-        Ok(Place { quota: self.clone(), peer })
+        Ok(Place {
+            quota: self.clone(),
+            peer,
+        })
     }
 }
 
 fn limiter<K: Hash + Eq + Clone>(allowance: Allowance) -> DefaultKeyedRateLimiter<K> {
     let rate = NonZeroU32::new(allowance.per_second.min(1_000_000)).unwrap_or(NonZeroU32::MIN);
-    RateLimiter::keyed(governor::Quota::per_second(rate).allow_burst(rate.saturating_mul(BURST_SECONDS)))
+    RateLimiter::keyed(
+        governor::Quota::per_second(rate).allow_burst(rate.saturating_mul(BURST_SECONDS)),
+    )
 }
 
 impl<K: Hash + Eq + Clone> Drop for Place<K> {
@@ -97,11 +115,20 @@ mod tests {
 
     #[test]
     fn each_peer_has_its_own_places_and_rate() {
-        let quota = Quota::new(Allowance { open: 2, per_second: 1 });
+        let quota = Quota::new(Allowance {
+            open: 2,
+            per_second: 1,
+        });
         let held = [quota.admit("noisy").unwrap(), quota.admit("noisy").unwrap()];
         assert_eq!(quota.admit("noisy").err(), Some(WHEN_FULL));
         drop(held);
-        let wait = std::iter::repeat_with(|| quota.admit("noisy")).find_map(Result::err).unwrap();
-        assert!(wait <= Duration::from_secs(1) && quota.open(&"noisy") == 0 && quota.admit("quiet").is_ok());
+        let wait = std::iter::repeat_with(|| quota.admit("noisy"))
+            .find_map(Result::err)
+            .unwrap();
+        assert!(
+            wait <= Duration::from_secs(1)
+                && quota.open(&"noisy") == 0
+                && quota.admit("quiet").is_ok()
+        );
     }
 }

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use quinn::udp::{RecvMeta, Transmit};
-use quinn::{AsyncUdpSocket, Connecting, Connection, Endpoint, EndpointConfig, ServerConfig, UdpPoller};
+use quinn::{
+    AsyncUdpSocket, Connecting, Connection, Endpoint, EndpointConfig, ServerConfig, UdpPoller,
+};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::mpsc::{self, Receiver, Sender};
@@ -60,10 +62,19 @@ fn open(
     peer: SocketAddr,
     server: Option<ServerConfig>,
 ) -> io::Result<(Endpoint, JoinHandle<()>)> {
-    let ((outgoing, to_write), (read, incoming)) = (mpsc::channel(QUEUED_PACKETS), mpsc::channel(QUEUED_PACKETS));
-    let socket = Arc::new(Socket { peer, outgoing, incoming: incoming.into() });
-    let endpoint =
-        Endpoint::new_with_abstract_socket(EndpointConfig::default(), server, socket, Arc::new(quinn::TokioRuntime))?;
+    let ((outgoing, to_write), (read, incoming)) =
+        (mpsc::channel(QUEUED_PACKETS), mpsc::channel(QUEUED_PACKETS));
+    let socket = Arc::new(Socket {
+        peer,
+        outgoing,
+        incoming: incoming.into(),
+    });
+    let endpoint = Endpoint::new_with_abstract_socket(
+        EndpointConfig::default(),
+        server,
+        socket,
+        Arc::new(quinn::TokioRuntime),
+    )?;
     let (from, to) = tokio::io::split(stream);
     let pump = tokio::spawn(async move {
         tokio::select! {
@@ -112,11 +123,19 @@ impl AsyncUdpSocket for Socket {
     ) -> Poll<io::Result<usize>> {
         let packet = ready!(self.incoming.lock().poll_recv(context));
         // After the stream's end nothing comes, and `end_together` closes the connection.
-        let (Some(packet), Some(buffer), Some(meta)) = (packet, buffers.first_mut(), metas.first_mut()) else {
+        let (Some(packet), Some(buffer), Some(meta)) =
+            (packet, buffers.first_mut(), metas.first_mut())
+        else {
             return Poll::Pending;
         };
         let len = io::Read::read(&mut packet.as_slice(), buffer)?;
-        *meta = RecvMeta { addr: self.peer, len, stride: len, ecn: None, dst_ip: None };
+        *meta = RecvMeta {
+            addr: self.peer,
+            len,
+            stride: len,
+            ecn: None,
+            dst_ip: None,
+        };
         Poll::Ready(Ok(1))
     }
 

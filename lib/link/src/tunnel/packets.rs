@@ -20,7 +20,8 @@ pub fn framed(packet: &[u8]) -> io::Result<Vec<u8>> {
 
 pub async fn read_packets(mut from: impl AsyncRead + Unpin, read: Sender<Vec<u8>>) -> Option<()> {
     loop {
-        let length = Some(usize::from(from.read_u16().await.ok()?)).filter(|length| *length <= MAX_PACKET_BYTES)?;
+        let length = Some(usize::from(from.read_u16().await.ok()?))
+            .filter(|length| *length <= MAX_PACKET_BYTES)?;
         let mut packet = vec![0; length];
         from.read_exact(&mut packet).await.ok()?;
         // If QUIC has finished, its last packets may still be on their way out.
@@ -28,11 +29,19 @@ pub async fn read_packets(mut from: impl AsyncRead + Unpin, read: Sender<Vec<u8>
     }
 }
 
-pub async fn write_packets(mut to: impl AsyncWrite + Unpin, mut queue: Receiver<Vec<u8>>) -> Option<()> {
+pub async fn write_packets(
+    mut to: impl AsyncWrite + Unpin,
+    mut queue: Receiver<Vec<u8>>,
+) -> Option<()> {
     let mut frames = Vec::new();
     while queue.recv_many(&mut frames, QUEUED_PACKETS).await > 0 {
         let batch = std::mem::take(&mut frames).concat();
-        timeout(WRITE_TIMEOUT, async { to.write_all(&batch).await.and(to.flush().await) }).await.ok()?.ok()?;
+        timeout(WRITE_TIMEOUT, async {
+            to.write_all(&batch).await.and(to.flush().await)
+        })
+        .await
+        .ok()?
+        .ok()?;
     }
     None
 }

@@ -35,9 +35,14 @@ impl Rig {
     /// An app in a new namespace, with a grant for its one secret.
     pub fn app(&self, fields: impl ToString) -> App {
         let namespace = unique("team");
-        let (workload, path) = (format!("{namespace}/web"), format!("secret/data/{namespace}/db"));
+        let (workload, path) = (
+            format!("{namespace}/web"),
+            format!("secret/data/{namespace}/db"),
+        );
         self.store.put(&path, fields).unwrap();
-        self.eu.grant(&format!("prod {workload} 'secret/data/{namespace}/*'")).unwrap();
+        self.eu
+            .grant(&format!("prod {workload} 'secret/data/{namespace}/*'"))
+            .unwrap();
         App::new(&self.operator, &workload, &path)
     }
 
@@ -53,14 +58,26 @@ impl App {
 
     pub fn of_pod(operator: &Operator, pod: Pod, paths: &str) -> Self {
         let token = kubernetes().pod_token(&pod, POD_TOKEN_AUDIENCE).unwrap();
-        Self { settings: Vec::new(), is_direct: false, pod, token: String::new(), paths: paths.into() }
-            .presenting(operator, &token)
+        Self {
+            settings: Vec::new(),
+            is_direct: false,
+            pod,
+            token: String::new(),
+            paths: paths.into(),
+        }
+        .presenting(operator, &token)
     }
 
     /// The same pod, with another token or in another cluster.
     pub fn presenting(&self, operator: &Operator, token: &str) -> Self {
-        let settings = operator.wrapper_settings(&self.pod, token, &self.paths).unwrap();
-        Self { settings, token: token.into(), ..self.clone() }
+        let settings = operator
+            .wrapper_settings(&self.pod, token, &self.paths)
+            .unwrap();
+        Self {
+            settings,
+            token: token.into(),
+            ..self.clone()
+        }
     }
 
     pub fn workload(&self) -> String {
@@ -69,7 +86,8 @@ impl App {
 
     pub fn with(&self, setting: &str, value: &str) -> Self {
         let mut app = self.clone();
-        app.settings.push((format!("CLOUDTASER_WRAPPER_{setting}"), value.into()));
+        app.settings
+            .push((format!("CLOUDTASER_WRAPPER_{setting}"), value.into()));
         app
     }
 
@@ -77,7 +95,13 @@ impl App {
     pub fn with_files(&self, fields: &[&str]) -> (Self, TempDir) {
         let folder = TempDir::new_in("/dev/shm").unwrap();
         let place = folder.path().display().to_string();
-        let mapping = |field: &&str| format!("{}#{}={place}/{field}", self.paths, field.split(':').next().unwrap());
+        let mapping = |field: &&str| {
+            format!(
+                "{}#{}={place}/{field}",
+                self.paths,
+                field.split(':').next().unwrap()
+            )
+        };
         let files = Vec::from_iter(fields.iter().map(mapping)).join(",");
         let mut app = self.with("RUN_FOLDER", &place).with("FILES", &files);
         app.settings.push(("FOLDER".into(), place));
@@ -87,13 +111,22 @@ impl App {
     /// Waits for an Event about the pod that has `text`, and returns its reason.
     #[track_caller]
     pub fn event(&self, text: &str) -> String {
-        let Pod { namespace, name, .. } = &self.pod;
-        let path = format!("/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}");
+        let Pod {
+            namespace, name, ..
+        } = &self.pod;
+        let path = format!(
+            "/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name}"
+        );
         let found = eventually(text, || {
             let events = kubernetes().api("GET", &path, Value::Null)?;
-            let found =
-                events["items"].as_array().into_iter().flatten().find(|it| it["message"].to_string().contains(text));
-            found.and_then(|it| it["reason"].as_str().map(String::from)).ok_or_else(|| anyhow::anyhow!("{events}"))
+            let found = events["items"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .find(|it| it["message"].to_string().contains(text));
+            found
+                .and_then(|it| it["reason"].as_str().map(String::from))
+                .ok_or_else(|| anyhow::anyhow!("{events}"))
         });
         found.unwrap()
     }
@@ -104,21 +137,38 @@ impl App {
 
     /// `outer` is a command that runs the wrapper.
     pub fn script_under(&self, outer: &[String], script: &str) -> Running {
-        self.spawn(&Vec::from_iter(outer.iter().map(String::as_str).chain(["WRAPPER", "sh", "-c", script])))
+        self.spawn(&Vec::from_iter(
+            outer
+                .iter()
+                .map(String::as_str)
+                .chain(["WRAPPER", "sh", "-c", script]),
+        ))
     }
 
     /// `words`, where `WRAPPER` stands for the wrapper, with this app's settings.
     pub fn command(&self, words: &[&str]) -> Command {
-        let wrapper = static_wrapper().unwrap().display().to_string() + if self.is_direct { "-direct" } else { "" };
-        let words: Vec<_> = words.iter().map(|word| if *word == "WRAPPER" { &wrapper } else { *word }).collect();
+        let wrapper = static_wrapper().unwrap().display().to_string()
+            + if self.is_direct { "-direct" } else { "" };
+        let words: Vec<_> = words
+            .iter()
+            .map(|word| if *word == "WRAPPER" { &wrapper } else { *word })
+            .collect();
         let mut command = tethered(words[0]).unwrap();
-        command.args(&words[1..]).env_clear().envs(self.settings.iter().cloned());
+        command
+            .args(&words[1..])
+            .env_clear()
+            .envs(self.settings.iter().cloned());
         command.env("PATH", cloudtaser_rig::process::search_path().unwrap());
         command
     }
 
     pub fn spawn(&self, words: &[&str]) -> Running {
-        let child = self.command(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
+        let child = self
+            .command(words)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
         Running(child.unwrap())
     }
 
@@ -141,8 +191,17 @@ impl App {
     #[track_caller]
     pub fn refused(&self) -> String {
         let ran = self.start().finish();
-        assert_eq!((ran.status, ran.stdout.as_str()), (Some(WRAPPER_FAILED), ""), "{}", ran.stderr);
-        assert!(ran.stderr.starts_with("[cloudtaser-wrapper] ") && !ran.stderr.contains("gave up"), "{}", ran.stderr);
+        assert_eq!(
+            (ran.status, ran.stdout.as_str()),
+            (Some(WRAPPER_FAILED), ""),
+            "{}",
+            ran.stderr
+        );
+        assert!(
+            ran.stderr.starts_with("[cloudtaser-wrapper] ") && !ran.stderr.contains("gave up"),
+            "{}",
+            ran.stderr
+        );
         ran.stderr
     }
 }
@@ -153,19 +212,25 @@ impl Running {
     /// Waits until the wrapper says that it is retrying for this cause, and returns that line.
     #[track_caller]
     pub fn retries(&mut self, cause: &str) -> String {
-        read_until(self.0.stderr.as_mut().unwrap(), |line| line.contains("retrying") && line.contains(cause))
+        read_until(self.0.stderr.as_mut().unwrap(), |line| {
+            line.contains("retrying") && line.contains(cause)
+        })
     }
 
     /// Waits for a line from the wrapper.
     #[track_caller]
     pub fn logs(&mut self, text: &str) -> String {
-        read_until(Patient(self.0.stderr.as_mut().unwrap()), |line| line.contains(text))
+        read_until(Patient(self.0.stderr.as_mut().unwrap()), |line| {
+            line.contains(text)
+        })
     }
 
     /// Waits for a line from the app.
     #[track_caller]
     pub fn prints(&mut self, text: &str) -> String {
-        read_until(Patient(self.0.stdout.as_mut().unwrap()), |line| line.contains(text))
+        read_until(Patient(self.0.stdout.as_mut().unwrap()), |line| {
+            line.contains(text)
+        })
     }
 
     #[track_caller]
@@ -179,7 +244,10 @@ impl Running {
 
     pub fn finish(self) -> Ran {
         let ran = Ran::from(self.0.wait_with_output().unwrap());
-        Ran { stderr: without_score(&ran.stderr), ..ran }
+        Ran {
+            stderr: without_score(&ran.stderr),
+            ..ran
+        }
     }
 
     #[track_caller]
@@ -191,8 +259,12 @@ impl Running {
     #[track_caller]
     pub fn environment(self) -> BTreeMap<String, String> {
         let printed = super::succeeded(self.finish());
-        let entries = printed.split_terminator('\0').map(|entry| entry.split_once('=').unwrap());
-        entries.map(|(name, value)| (name.into(), value.into())).collect()
+        let entries = printed
+            .split_terminator('\0')
+            .map(|entry| entry.split_once('=').unwrap());
+        entries
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
     }
 
     /// Ends a wrapper that is still retrying, and checks that the app never ran.
@@ -221,7 +293,10 @@ impl<R: Read + AsFd> Read for Patient<R> {
 #[track_caller]
 pub fn read_until(from: impl Read, wanted: impl Fn(&str) -> bool) -> String {
     let mut seen = Vec::new();
-    for line in BufReader::with_capacity(1, from).lines().map_while(Result::ok) {
+    for line in BufReader::with_capacity(1, from)
+        .lines()
+        .map_while(Result::ok)
+    {
         if wanted(&line) {
             return line;
         }

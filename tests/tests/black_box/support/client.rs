@@ -8,7 +8,9 @@ use cloudtaser_protocol::frame::{self, FrameError};
 use cloudtaser_protocol::introduction::Binding;
 use cloudtaser_protocol::limits::MAX_REPLY_FRAME;
 use cloudtaser_protocol::tls::{self, Alpn};
-use cloudtaser_protocol::wire::{self, FetchReply, FetchRequest, VouchReply, VouchRequest, Vouched};
+use cloudtaser_protocol::wire::{
+    self, FetchReply, FetchRequest, VouchReply, VouchRequest, Vouched,
+};
 use cloudtaser_protocol::{PublicKey, Refusal, Relay, SecretKey};
 use cloudtaser_rig::kubernetes::{CONTAINER, text_at};
 use cloudtaser_rig::operator::Operator;
@@ -35,7 +37,10 @@ pub fn secure<S: Read + Write>(
     alpn: Alpn,
 ) -> StreamOwned<ClientConnection, S> {
     let config = tls::client_config(key, server, alpn).unwrap();
-    StreamOwned::new(ClientConnection::new(config, tls::any_server_name()).unwrap(), stream)
+    StreamOwned::new(
+        ClientConnection::new(config, tls::any_server_name()).unwrap(),
+        stream,
+    )
 }
 
 impl Caller {
@@ -54,17 +59,33 @@ impl Caller {
         let pod_token = Some(app.token.clone().into());
         frame::write(
             &mut pipe,
-            &VouchRequest { pod_token: pod_token.clone(), container: CONTAINER.into(), ..VouchRequest::default() },
+            &VouchRequest {
+                pod_token: pod_token.clone(),
+                container: CONTAINER.into(),
+                ..VouchRequest::default()
+            },
         )
         .unwrap();
         let reply: VouchReply = frame::read(&mut pipe, MAX_REPLY_FRAME).unwrap();
-        let Vouched { voucher, port_key, .. } = match reply.outcome.unwrap() {
+        let Vouched {
+            voucher, port_key, ..
+        } = match reply.outcome.unwrap() {
             wire::vouch_reply::Outcome::Vouched(vouched) => vouched,
             wire::vouch_reply::Outcome::Refusal(refusal) => return Err(refusal),
             other => panic!("{other:?}"),
         };
-        let request = FetchRequest { voucher, pod_token, paths: vec![app.paths.clone()], ..FetchRequest::default() };
-        Ok(Self { key, request, port: PublicKey::from_bytes(&port_key).unwrap(), pipe })
+        let request = FetchRequest {
+            voucher,
+            pod_token,
+            paths: vec![app.paths.clone()],
+            ..FetchRequest::default()
+        };
+        Ok(Self {
+            key,
+            request,
+            port: PublicKey::from_bytes(&port_key).unwrap(),
+            pipe,
+        })
     }
 
     pub fn fetch(self) -> Result<wire::Delivery, Refusal> {
@@ -79,7 +100,11 @@ impl Caller {
     pub fn fetch_and_stay(self) -> Option<(Result<wire::Delivery, Refusal>, impl Read)> {
         let mut port = secure(self.pipe, &self.key, self.port, Alpn::Delivery);
         frame::write(&mut port, &self.request).ok()?;
-        let outcome = match frame::read::<FetchReply>(&mut port, MAX_REPLY_FRAME).ok()?.outcome.unwrap() {
+        let outcome = match frame::read::<FetchReply>(&mut port, MAX_REPLY_FRAME)
+            .ok()?
+            .outcome
+            .unwrap()
+        {
             wire::fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
             wire::fetch_reply::Outcome::Refusal(refusal) => Err(refusal),
             wire::fetch_reply::Outcome::Notice(_) => Ok(wire::Delivery::default()),
@@ -114,7 +139,10 @@ impl Rig {
         let key = EncodingKey::from_ed_der(self.port_key().to_der().unwrap().expose());
         let jwt = jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), &claims, &key).unwrap();
         let body = json!({ "role": role, "jwt": jwt }).to_string();
-        let (status, reply) = self.store.request("", "POST", "auth/cloudtaser/login", body).unwrap();
+        let (status, reply) = self
+            .store
+            .request("", "POST", "auth/cloudtaser/login", body)
+            .unwrap();
         assert!(matches!(status, 200 | 400), "{reply}");
         (status == 200).then(|| reply["auth"].clone())
     }
@@ -122,7 +150,11 @@ impl Rig {
     /// This rig's relay, as a roster lists it.
     pub fn listed_relay(&self) -> Relay {
         let address = self.relay.address.to_string().parse().unwrap();
-        Relay { address, key: self.relay_key().public(), tenant: self.tenant().parse().unwrap() }
+        Relay {
+            address,
+            key: self.relay_key().public(),
+            tenant: self.tenant().parse().unwrap(),
+        }
     }
 }
 
@@ -139,8 +171,14 @@ pub struct Broker {
 
 impl Broker {
     pub async fn dial(relay: &Relay, key: SecretKey, binding: Binding) -> Result<Self, LinkError> {
-        let role = wire::hello::Role::Broker(wire::BrokerHello { binding: Some(binding.signed.clone()) });
-        Ok(Self { link: Link::dial(relay, &key, role).await?, key, binding })
+        let role = wire::hello::Role::Broker(wire::BrokerHello {
+            binding: Some(binding.signed.clone()),
+        });
+        Ok(Self {
+            link: Link::dial(relay, &key, role).await?,
+            key,
+            binding,
+        })
     }
 
     /// Opens a control stream to the Port, and returns the Port's first message.
@@ -150,15 +188,34 @@ impl Broker {
 
     pub async fn control_stream(&self, port: PublicKey) -> Result<TlsStream<Stream>, FrameError> {
         let mut stream = self.stream(port, Alpn::Control).await?;
-        framed::write(&mut stream, &wire::Join { binding: Some(self.binding.signed.clone()) }).await?;
+        framed::write(
+            &mut stream,
+            &wire::Join {
+                binding: Some(self.binding.signed.clone()),
+            },
+        )
+        .await?;
         Ok(stream)
     }
 
     /// To the Port, with only the handshake done.
-    pub async fn stream(&self, port: PublicKey, alpn: Alpn) -> Result<TlsStream<Stream>, FrameError> {
+    pub async fn stream(
+        &self,
+        port: PublicKey,
+        alpn: Alpn,
+    ) -> Result<TlsStream<Stream>, FrameError> {
         let (mut send, receive) = self.link.connection.open_bi().await.unwrap();
-        framed::write(&mut send, &wire::Route { port_key: port.to_vec() }).await?;
-        let connector = tokio_rustls::TlsConnector::from(tls::client_config(&self.key, port, alpn).unwrap());
-        Ok(connector.connect(tls::any_server_name(), tokio::io::join(receive, send)).await?)
+        framed::write(
+            &mut send,
+            &wire::Route {
+                port_key: port.to_vec(),
+            },
+        )
+        .await?;
+        let connector =
+            tokio_rustls::TlsConnector::from(tls::client_config(&self.key, port, alpn).unwrap());
+        Ok(connector
+            .connect(tls::any_server_name(), tokio::io::join(receive, send))
+            .await?)
     }
 }

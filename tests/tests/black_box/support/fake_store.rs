@@ -30,12 +30,22 @@ impl FakeStore {
         let identity = store.authority.issue(&[address.ip().to_string()]).unwrap();
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes()).unwrap()];
-        let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+        let config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap();
         let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes()).unwrap();
-        let config = Arc::new(config.with_no_client_auth().with_single_cert(chain, key).unwrap());
+        let config = Arc::new(
+            config
+                .with_no_client_auth()
+                .with_single_cert(chain, key)
+                .unwrap(),
+        );
 
-        let http =
-            reqwest::blocking::Client::builder().tls_danger_accept_invalid_certs(true).no_proxy().build().unwrap();
+        let http = reqwest::blocking::Client::builder()
+            .tls_danger_accept_invalid_certs(true)
+            .no_proxy()
+            .build()
+            .unwrap();
         let fake = Self {
             address,
             replies: Arc::default(),
@@ -47,7 +57,10 @@ impl FakeStore {
         let (listener, server) = (TcpListener::bind(address).unwrap(), fake.clone());
         thread::spawn(move || {
             for socket in listener.incoming().flatten() {
-                let (server, session) = (server.clone(), ServerConnection::new(config.clone()).unwrap());
+                let (server, session) = (
+                    server.clone(),
+                    ServerConnection::new(config.clone()).unwrap(),
+                );
                 thread::spawn(move || server.answer(StreamOwned::new(session, socket)));
             }
         });
@@ -59,7 +72,10 @@ impl FakeStore {
     }
 
     pub fn reply(&self, path: &str, status: &str, body: &str) {
-        self.replies.lock().unwrap().insert(format!("/v1/{path}"), (status.into(), body.into()));
+        self.replies
+            .lock()
+            .unwrap()
+            .insert(format!("/v1/{path}"), (status.into(), body.into()));
     }
 
     pub fn pass_on(&self, path: &str) {
@@ -67,26 +83,54 @@ impl FakeStore {
     }
 
     pub fn requests_for(&self, path: &str) -> usize {
-        self.requested.lock().unwrap().iter().filter(|it| it.strip_prefix("/v1/") == Some(path)).count()
+        self.requested
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|it| it.strip_prefix("/v1/") == Some(path))
+            .count()
     }
 
     fn answer(&self, stream: StreamOwned<ServerConnection, TcpStream>) -> Option<()> {
         let mut stream = BufReader::new(stream);
-        let head: Vec<_> = (&mut stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-        let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        let head: Vec<_> = (&mut stream)
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let header = |name: &str| {
+            head.iter()
+                .find_map(|line| line.strip_prefix(name))
+                .unwrap_or_default()
+        };
         let mut body = vec![0; header("content-length: ").parse().unwrap_or(0)];
         stream.read_exact(&mut body).ok()?;
-        let [method, path, _] = head.first()?.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let [method, path, _] = head.first()?.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         self.requested.lock().unwrap().push(path.into());
 
         drop(path.starts_with("/v1/secret/").then(|| self.brake.lock()));
         let fixed = self.replies.lock().unwrap().get(path).cloned();
         let (status, body) = fixed.or_else(|| {
-            let request = self.http.request(method.parse().ok()?, format!("{}{path}", self.real));
-            let response = request.header("X-Vault-Token", header("x-vault-token: ")).body(body).send().ok()?;
+            let request = self
+                .http
+                .request(method.parse().ok()?, format!("{}{path}", self.real));
+            let response = request
+                .header("X-Vault-Token", header("x-vault-token: "))
+                .body(body)
+                .send()
+                .ok()?;
             Some((response.status().to_string(), response.text().ok()?))
         })?;
-        let reply = format!("HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-        stream.get_mut().write_all(reply.as_bytes()).and(stream.get_mut().flush()).ok()
+        let reply = format!(
+            "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        stream
+            .get_mut()
+            .write_all(reply.as_bytes())
+            .and(stream.get_mut().flush())
+            .ok()
     }
 }

@@ -54,19 +54,35 @@ impl Rig {
     }
 
     /// `prepare` gets the store before the bootstrap, and returns variables for that.
-    pub fn with_store(storage: Storage, prepare: impl FnOnce(&Store) -> Vec<(&'static str, String)>) -> Self {
+    pub fn with_store(
+        storage: Storage,
+        prepare: impl FnOnce(&Store) -> Vec<(&'static str, String)>,
+    ) -> Self {
         let folder = TempDir::new().unwrap();
         let store = Store::start(&folder.path().join("store"), storage).unwrap();
         let variables = prepare(&store);
-        let store_variables: Vec<_> = variables.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        let store_variables: Vec<_> = variables
+            .iter()
+            .map(|(name, value)| (*name, value.as_str()))
+            .collect();
         let operator_namespace = &unique("operator");
-        let plan =
-            Plan { folder: folder.path(), cluster: "prod", operator_namespace, store_variables: &store_variables };
-        Self { system: System::set_up(store, kubernetes(), &plan).unwrap(), folder }
+        let plan = Plan {
+            folder: folder.path(),
+            cluster: "prod",
+            operator_namespace,
+            store_variables: &store_variables,
+        };
+        Self {
+            system: System::set_up(store, kubernetes(), &plan).unwrap(),
+            folder,
+        }
     }
 
     pub fn polling_each_second(self) -> Self {
-        self.eu.shell.run("sed -i '1i poll_seconds = 1' port.toml").unwrap();
+        self.eu
+            .shell
+            .run("sed -i '1i poll_seconds = 1' port.toml")
+            .unwrap();
         self.port.wait_for_log("read the registry", 1).unwrap();
         self.port.signal(rustix::process::Signal::HUP).unwrap();
         self
@@ -74,16 +90,32 @@ impl Rig {
 
     /// Has the Port and the broker reach the relay's key at this address alone.
     pub fn reach_relay_at(&self, address: SocketAddr) {
-        let (key, tenant, old) = (self.relay_key().public(), self.tenant(), self.relay.address.to_string());
+        let (key, tenant, old) = (
+            self.relay_key().public(),
+            self.tenant(),
+            self.relay.address.to_string(),
+        );
         self.eu
             .shell
-            .run(&format!("cloudtaser-cli source relay add '{address}' --key {key} --tenant {tenant}"))
+            .run(&format!(
+                "cloudtaser-cli source relay add '{address}' --key {key} --tenant {tenant}"
+            ))
             .unwrap();
-        self.eu.shell.run(&format!("cloudtaser-cli source relay remove {old}")).unwrap();
-        let has_heard = || !self.operator.link().unwrap()["status"]["accepted"]["relays"].to_string().contains(&old);
+        self.eu
+            .shell
+            .run(&format!("cloudtaser-cli source relay remove {old}"))
+            .unwrap();
+        let has_heard = || {
+            !self.operator.link().unwrap()["status"]["accepted"]["relays"]
+                .to_string()
+                .contains(&old)
+        };
         cloudtaser_rig::until("the cluster to hear of it", has_heard).unwrap();
         // Restarts cut the old links at once, where they would drain.
-        self.port.restart().and(self.operator.daemon.restart()).unwrap();
+        self.port
+            .restart()
+            .and(self.operator.daemon.restart())
+            .unwrap();
     }
 
     /// Waits until `source status` shows this, whatever its exit status.
@@ -94,13 +126,24 @@ impl Rig {
 
     /// The pod's audit records of one kind.
     pub fn records(&self, app: &app::App, event: &str) -> Vec<Value> {
-        self.eu.audit().unwrap().into_iter().filter(|it| it["pod_uid"] == app.pod.uid && it["event"] == event).collect()
+        self.eu
+            .audit()
+            .unwrap()
+            .into_iter()
+            .filter(|it| it["pod_uid"] == app.pod.uid && it["event"] == event)
+            .collect()
     }
 
     /// Another cluster, not yet introduced.
     pub fn new_cluster(&self, options: &[&str]) -> Operator {
         let namespace = unique("operator");
-        Operator::start(kubernetes(), &self.folder.path().join(&namespace), &namespace, options).unwrap()
+        Operator::start(
+            kubernetes(),
+            &self.folder.path().join(&namespace),
+            &namespace,
+            options,
+        )
+        .unwrap()
     }
 
     pub fn port_key(&self) -> SecretKey {
@@ -119,19 +162,34 @@ impl Rig {
     /// The audit record of the request that a message names.
     pub fn record_of(&self, message: &str) -> Value {
         let records = self.eu.audit().unwrap();
-        let named = records.into_iter().rfind(|record| message.contains(record["request"].as_str().unwrap()));
+        let named = records
+            .into_iter()
+            .rfind(|record| message.contains(record["request"].as_str().unwrap()));
         named.unwrap_or_else(|| panic!("no audit record for: {message}"))
     }
 }
 
 pub fn cluster_key(operator: &Operator) -> SecretKey {
-    let path = format!("/api/v1/namespaces/{}/secrets/cloudtaser-cluster-key", operator.namespace);
-    let stored = text_at(&kubernetes().api("GET", &path, Value::Null).unwrap(), "/data/cluster.key").unwrap();
-    SecretKey::from_pem(str::from_utf8(&data_encoding::BASE64.decode(stored.as_bytes()).unwrap()).unwrap()).unwrap()
+    let path = format!(
+        "/api/v1/namespaces/{}/secrets/cloudtaser-cluster-key",
+        operator.namespace
+    );
+    let stored = text_at(
+        &kubernetes().api("GET", &path, Value::Null).unwrap(),
+        "/data/cluster.key",
+    )
+    .unwrap();
+    SecretKey::from_pem(
+        str::from_utf8(&data_encoding::BASE64.decode(stored.as_bytes()).unwrap()).unwrap(),
+    )
+    .unwrap()
 }
 
 pub fn activate(operator: &Operator, token: &str) -> Ran {
-    kubernetes().shell.attempt(&operator.activate_command(), token).unwrap()
+    kubernetes()
+        .shell
+        .attempt(&operator.activate_command(), token)
+        .unwrap()
 }
 
 /// Repeats a line until it prints `text`.
@@ -139,7 +197,10 @@ pub fn activate(operator: &Operator, token: &str) -> Ran {
 pub fn shown_by(shell: &Shell, line: &str, text: &str) -> String {
     let shown = cloudtaser_rig::eventually(text, || {
         let Ran { stdout, stderr, .. } = shell.attempt(line, "")?;
-        anyhow::ensure!(stdout.contains(text) || stderr.contains(text), "{stdout}{stderr}");
+        anyhow::ensure!(
+            stdout.contains(text) || stderr.contains(text),
+            "{stdout}{stderr}"
+        );
         Ok(stdout + &stderr)
     });
     shown.unwrap()
@@ -148,14 +209,21 @@ pub fn shown_by(shell: &Shell, line: &str, text: &str) -> String {
 /// Returns the program's path.
 pub fn compile(source: &str, options: &str) -> String {
     let (shell, name) = (&shared().eu.shell, unique("program"));
-    shell.feed(&format!("cc -o {name} -x c - -x none {options}"), source).unwrap();
+    shell
+        .feed(&format!("cc -o {name} -x c - -x none {options}"), source)
+        .unwrap();
     shell.folder.join(name).display().to_string()
 }
 
 /// The words that run a command under the rules of `without.c`.
 pub fn without(rules: &str) -> Vec<String> {
     static PROGRAM: LazyLock<String> = LazyLock::new(|| compile(include_str!("without.c"), ""));
-    [PROGRAM.as_str()].into_iter().chain(rules.split_whitespace()).chain(["--"]).map(String::from).collect()
+    [PROGRAM.as_str()]
+        .into_iter()
+        .chain(rules.split_whitespace())
+        .chain(["--"])
+        .map(String::from)
+        .collect()
 }
 
 /// The rule that stands in for a kernel before 6.5.
@@ -164,5 +232,7 @@ pub fn no_secret_pages() -> String {
 }
 
 pub fn contains(haystack: &[u8], needle: &str) -> bool {
-    haystack.windows(needle.len()).any(|window| window == needle.as_bytes())
+    haystack
+        .windows(needle.len())
+        .any(|window| window == needle.as_bytes())
 }

@@ -18,7 +18,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::runtime::Runtime;
 
 use crate::support::client::{Broker, Caller, binding_of, secure};
-use crate::support::{Rig, cluster_key, is_root, shown_by};
+use crate::support::{Rig, cluster_key, shown_by};
 
 /// The chart's limit for the operator.
 const OPERATOR_MIB: u64 = 128;
@@ -93,6 +93,7 @@ fn dial_once(rig: &Rig, relay: &Relay, runtime: &Runtime) -> Broker {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_relay_serves_its_real_peers_in_a_crowd_on_tcp() {
     let rig = Rig::new();
     let (app, wire) = (rig.plain_app(), Wire::to(&[rig.relay.address]).unwrap());
@@ -102,7 +103,7 @@ fn a_relay_serves_its_real_peers_in_a_crowd_on_tcp() {
     cap(&rig.relay.daemon, PORT_AND_RELAY_MIB);
 
     let _crowd = tcp_crowd(rig.relay.address, 1500);
-    assert!(!is_root() || rig.relay.daemon.descriptors().unwrap() < 700);
+    assert!(rig.relay.daemon.descriptors().unwrap() < 700);
     let behind_the_wire = Relay {
         address: wire.address.to_string().parse().unwrap(),
         ..rig.listed_relay()
@@ -161,6 +162,7 @@ fn a_relay_serves_its_real_peers_in_a_flood_of_handshakes_and_large_hellos() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_broker_serves_a_pod_in_a_crowd() {
     let rig = Rig::new();
     let (app, cluster) = (rig.plain_app(), cluster_key(&rig.operator).public());
@@ -175,7 +177,7 @@ fn a_broker_serves_a_pod_in_a_crowd() {
     greedy.write_all(&u32::MAX.to_be_bytes()).unwrap();
     assert_eq!(greedy.read(&mut [0]).unwrap_or(0), 0);
     let _crowd = tcp_crowd(rig.operator.broker, 2500);
-    assert!(!is_root() || rig.operator.daemon.descriptors().unwrap() < 1300);
+    assert!(rig.operator.daemon.descriptors().unwrap() < 1300);
     assert!(
         Caller::new(&rig.operator, &app).fetch().is_ok(),
         "it gets in at its first attempt"

@@ -8,7 +8,7 @@ use tempfile::TempDir;
 
 use crate::memory::mappings_with;
 use crate::support::app::App;
-use crate::support::{compile, contains, is_full_run, is_root, shared, unique};
+use crate::support::{compile, contains, shared, unique};
 
 /// Each program prints its process id, the variable, and what a child got, and then waits for the end of its input.
 const IN_C: &str = r#"
@@ -54,8 +54,7 @@ pub fn preloading(app: &App) -> (App, TempDir) {
 struct Trial {
     finding: String,
     is_in_procfs: bool,
-    /// Unknown without root.
-    is_in_ordinary_memory: Option<bool>,
+    is_in_ordinary_memory: bool,
 }
 
 fn try_with(command: &[&str], preloads: bool) -> Trial {
@@ -73,7 +72,7 @@ fn try_with(command: &[&str], preloads: bool) -> Trial {
     let trial = Trial {
         finding: running.logs("getenv_interposer: "),
         is_in_procfs: contains(&fs::read(format!("/proc/{pid}/environ")).unwrap(), &value),
-        is_in_ordinary_memory: is_root().then(|| !mappings_with(&pid, &value).is_empty()),
+        is_in_ordinary_memory: !mappings_with(&pid, &value).is_empty(),
     };
     assert_eq!(running.finish().status, Some(0));
     trial
@@ -85,20 +84,19 @@ fn works_in(command: &[&str], makes_a_copy: bool) {
     assert_has!(with.finding, "OK (+10)");
     assert_has!(without.finding, "MISSING (it is off");
     assert_eq!((with.is_in_procfs, without.is_in_procfs), (false, true));
-    assert!(
-        with.is_in_ordinary_memory
-            .is_none_or(|it| it == makes_a_copy)
-            && without.is_in_ordinary_memory != Some(false)
-    );
+    assert_eq!(with.is_in_ordinary_memory, makes_a_copy);
+    assert!(without.is_in_ordinary_memory);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn c_and_python_get_their_variables_which_procfs_no_longer_shows() {
     works_in(&[&compile(IN_C, "")], false);
     works_in(&["python3", "-c", IN_PYTHON], true);
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_static_app_is_told_why_not_and_served_as_usual() {
     let trial = try_with(&[&compile(IN_C, "-static")], true);
     assert_has!(
@@ -111,10 +109,8 @@ fn a_static_app_is_told_why_not_and_served_as_usual() {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn in_a_full_run_node_and_java_work_and_a_musl_app_is_told_why_not() {
-    if !is_full_run() {
-        return;
-    }
     works_in(&["node", "-e", IN_NODE], true);
     let source = shared().folder.path().join("Trial.java");
     fs::write(&source, IN_JAVA).unwrap();

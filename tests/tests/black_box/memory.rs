@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::declared::declaring;
 use crate::interposer::preloading;
-use crate::support::{contains, is_root, no_secret_pages, shared, unique, without};
+use crate::support::{contains, no_secret_pages, shared, unique, without};
 
 /// The kernel's flags of each readable mapping of the process that holds `text`.
 pub fn mappings_with(pid: &str, text: &str) -> Vec<String> {
@@ -37,10 +37,8 @@ pub fn mappings_with(pid: &str, text: &str) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn no_value_stays_in_ordinary_memory_after_a_start_a_probe_or_a_rotation() {
-    if !is_root() {
-        return;
-    }
     let rig = shared();
     // Of several sizes, since small and large blocks, and short and long records, take different ways.
     let fields = |value: &str| json!({ "PW": value, "LONG": value.repeat(5000), "file": value.repeat(100), "binary": BASE64.encode(value.as_bytes()) });

@@ -10,6 +10,7 @@ use crate::support::{Rig, shown_by};
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 #[test]
+#[ignore = "needs root"]
 fn each_daemon_serves_what_the_alerts_and_the_dashboard_ask_for() {
     let (rig, relay, number) = (Rig::new(), free_address(), free_address().port());
     let (app, shell) = (rig.plain_app(), rig.eu.shell.with("ROOT", ROOT));
@@ -97,13 +98,11 @@ fn each_daemon_serves_what_the_alerts_and_the_dashboard_ask_for() {
     let as_rule = |panel: &Value| json!({ "record": "panel", "expr": panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "5m") });
     let rules = json!({ "groups": [{ "name": "panels", "rules": Vec::from_iter(panels.as_array().unwrap().iter().map(as_rule)) }] });
     // It comes from Debian's packages, which take root to fetch.
-    if crate::support::is_root() {
-        let check = r#"cat > panels.json && promtool check rules panels.json "$ROOT/packaging/monitoring/alerts.yaml""#;
-        shell.feed(check, &rules.to_string()).unwrap();
-        shell
-            .run(r#"promtool test rules "$ROOT/packaging/monitoring/alerts-test.yaml""#)
-            .unwrap();
-    }
+    let check = r#"cat > panels.json && promtool check rules panels.json "$ROOT/packaging/monitoring/alerts.yaml""#;
+    shell.feed(check, &rules.to_string()).unwrap();
+    shell
+        .run(r#"promtool test rules "$ROOT/packaging/monitoring/alerts-test.yaml""#)
+        .unwrap();
 
     rig.store.admin("PUT", "sys/seal", "").unwrap();
     for place in [&places[0], &places[2]] {

@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 
 use crate::support::client::{Broker, binding_of};
 use crate::support::taps::RelayTap;
-use crate::support::{Rig, activate, cluster_key, error_of, is_root, shared, succeeded};
+use crate::support::{Rig, activate, cluster_key, error_of, shared, succeeded};
 
 #[test]
 fn tenant_commands_can_be_repeated_and_never_merge_strangers() {
@@ -316,10 +316,8 @@ fn a_cluster_follows_the_list_of_relays_and_remembers_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_port_listens_on_no_network_port() {
-    if !is_root() {
-        return;
-    }
     let rig = shared();
     let listening_sockets = |daemon: &cloudtaser_rig::process::Daemon| {
         let links = fs::read_dir(format!("/proc/{}/fd", daemon.pid().unwrap())).unwrap();

@@ -172,21 +172,20 @@ fn an_app_that_is_stopping_is_not_started_again_unless_it_stays() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn with_nothing_to_watch_or_renew_the_wrapper_holds_no_connection() {
     let app = shared().plain_app();
     let sockets = "ls -l /proc/$PPID/fd | grep -c socket:";
     let run = |app: &App, script: &str| app.script(script).finish().stdout;
     // Nobody else can look at a wrapper.
-    if crate::support::is_root() {
-        assert_eq!(run(&app.with("ROTATION", "none"), sockets), "0\n");
-        assert_has!(
-            run(
-                &app.with("ROTATION", "signal"),
-                &format!("until {sockets}; do sleep 0.05; done")
-            ),
-            "1\n"
-        );
-    }
+    assert_eq!(run(&app.with("ROTATION", "none"), sockets), "0\n");
+    assert_has!(
+        run(
+            &app.with("ROTATION", "signal"),
+            &format!("until {sockets}; do sleep 0.05; done")
+        ),
+        "1\n"
+    );
 }
 
 #[test]

@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::interposer::preloading;
 use crate::memory::mappings_with;
 use crate::support::app::App;
-use crate::support::{is_root, no_secret_pages, shared, unique, without};
+use crate::support::{no_secret_pages, shared, unique, without};
 
 /// By check: what follows its name.
 fn score(app: &App, outer: &[String]) -> BTreeMap<String, String> {
@@ -120,11 +120,9 @@ fn each_check_passes_with_its_protection_and_fails_without_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_write_beside_the_secrets_fails_the_canarys_check() {
     // Only root can write to the wrapper's memory, and only where that is not secret pages.
-    if !is_root() {
-        return;
-    }
     let (value, folder) = (unique("value"), tempfile::tempdir().unwrap());
     // The wrapper reads this file just before it looks at the canary, and waits there until the pipe is closed.
     let pipe = folder.path().join("cpuinfo");

@@ -7,8 +7,8 @@ use cloudtaser_rig::process::{Daemon, release_folder};
 use cloudtaser_rig::{eventually, until};
 use serde_json::Value;
 
+use crate::support::Rig;
 use crate::support::app::App;
-use crate::support::{Rig, is_root};
 
 /// Enough that none is over a pod's rate for long.
 const PODS: usize = 20;
@@ -29,11 +29,9 @@ fn live_tokens(rig: &Rig) -> usize {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
     // Only root sees a daemon's descriptors.
-    if !is_root() {
-        return;
-    }
     let deliveries = if release_folder().is_some() {
         MANY
     } else {

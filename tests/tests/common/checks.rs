@@ -67,16 +67,3 @@ pub fn without_score(log: &str) -> String {
 pub fn is_full_run() -> bool {
     std::env::var_os("CLOUDTASER_TEST_FULL").is_some()
 }
-
-/// A test that needs root is skipped without it, except in CI.
-pub fn is_root() -> bool {
-    let root = rustix::process::geteuid().is_root();
-    assert!(
-        root || std::env::var_os("CI").is_none(),
-        "this test needs root"
-    );
-    if !root {
-        cloudtaser_host::note!("skipped: this test needs root");
-    }
-    root
-}

@@ -25,19 +25,13 @@ pub const OPERATOR: &str = "-n cloudtaser-system deploy/cloudtaser-operator";
 /// Shows that the app has `PW` without printing it. See [`Team::proof`].
 pub const PROVE: &str = "printf %s \"$PW\" | sha256sum";
 
-/// A team in the lab, beside other tests. Without root the test ends here.
+/// A team in the lab, beside other tests.
 macro_rules! team {
     () => {
-        match crate::support::is_root() {
-            true => crate::support::Team::sharing(),
-            false => return,
-        }
+        crate::support::Team::sharing()
     };
     (alone) => {
-        match crate::support::is_root() {
-            true => crate::support::Team::alone(),
-            false => return,
-        }
+        crate::support::Team::alone()
     };
 }
 

@@ -16,7 +16,7 @@ usage() {
   --version X.Y.Z           A release other than the newest.
   --allow-downgrade         Accept a release older than the installed one.
   --remove                  Remove the service. Its key and settings stay.
-  --purge                   Remove it with its key, settings and audit log."
+  --purge                   Remove it with its key and settings. The audit log stays."
   [ "$part" = port ] || echo "  --address HOST[:PORT]     Where Ports and clusters reach this relay.
   --listen IP:PORT          Its address, if not port 443 of every address.
   --tenant NAME --port-key KEY    A tenant, as \`cloudtaser-cli source bootstrap\` printed it."

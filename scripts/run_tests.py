@@ -20,7 +20,9 @@ NOT_NAMED = "no named step relies on it"
 NOT_REACHED = "the test failed before it"
 
 # A plain run repeats these black-box tests on Vault.
-ON_VAULT = ["store::", "grants::", "values::"]
+ON_VAULT = ["store::", "grants::", "values::", "store_answers::"]
+# In the name of a test of something that Vault's community edition does not have.
+ONLY_ON_OPENBAO = "on_openbao"
 # --full repeats these tests of the node in direct mode.
 IN_DIRECT_MODE = ["workloads::", "commands::", "declared::", "rotation::", "pod_rules::", "migration::"]
 
@@ -257,6 +259,8 @@ class Runner:
 
     def run_program(self, program: str, parts: list[str] | None = None, /, **variables: str) -> None:
         tests = self.selected(program, parts)
+        if variables.get("CLOUDTASER_TEST_STORE") == "vault":
+            tests = [test for test in tests if ONLY_ON_OPENBAO not in test.name]
         if not tests:
             return
         settings = [f"{name}={value}" for name, value in variables.items() if name != "CLOUDTASER_TOOLS"]

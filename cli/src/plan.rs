@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::files;
+use cloudtaser_protocol::text::shell_word;
 use cloudtaser_protocol::{Label, SecretPath};
 use serde::{Deserialize, Serialize};
 
@@ -88,6 +89,16 @@ pub struct Export<V> {
     pub secrets: BTreeMap<String, BTreeMap<String, V>>,
 }
 
+/// A plan's file in a printed command, where it must not pose as an option.
+pub fn plan_word(file: &Path) -> String {
+    let name = file.to_string_lossy();
+    shell_word(&if name.starts_with('-') {
+        format!("./{name}")
+    } else {
+        name.into_owned()
+    })
+}
+
 impl PlanFile {
     /// Without the Secrets that no workload is left to use.
     pub fn load(&self) -> Result<Plan> {
@@ -156,6 +167,15 @@ impl Plan {
                 "a workload uses the Secret {name:?}, which is not listed. Delete both or neither"
             );
         }
+        let mut owners = BTreeMap::new();
+        for secret in &self.secrets {
+            if let Some(other) = owners.insert(&secret.path, secret) {
+                bail!(
+                    "the Secrets {other} and {secret} both have the path {:?}. Give each its own",
+                    secret.path
+                );
+            }
+        }
         let of_the_store = self
             .workloads
             .iter()
@@ -166,7 +186,7 @@ impl Plan {
             .map(|secret| &secret.path)
             .chain(of_the_store)
         {
-            path.parse::<SecretPath>()?.check_not_reserved()?;
+            path.parse::<SecretPath>()?.as_exact_grant()?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The store's address, trust and token, taken as `bao` takes them.
 
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -8,12 +9,14 @@ use anyhow::{Context, Result, ensure};
 use cloudtaser_host::{files, note};
 use cloudtaser_port_config::{ClientCertificate, PortConfig};
 use cloudtaser_protocol::text::{trim, without_spaces};
-use cloudtaser_store::{Proxy, Settings, Token};
+use cloudtaser_store::{Proxy, Settings, Store, Token, clean_address, clean_namespace};
 
 use crate::secret_input;
 
 const DEFAULT_ADDRESS: &str = "https://127.0.0.1:8200";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// For each request. A quota can count by the minute, and block a client for some time after that.
+const QUOTA_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Default, clap::Args)]
 pub struct StoreOptions {
@@ -29,6 +32,13 @@ pub struct StoreOptions {
     /// A file with an admin token, or - for standard input [default: BAO_TOKEN, VAULT_TOKEN, ~/.vault-token, or a prompt]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
+}
+
+/// A client that waits out the store's rate limit, and says so.
+pub fn connect(settings: &Settings) -> Result<Store> {
+    static TOLD: Once = Once::new();
+    let tell = || TOLD.call_once(|| note!("Waiting for the store's rate limit."));
+    Ok(Store::new(settings)?.waiting_for_quota(QUOTA_PATIENCE, tell))
 }
 
 /// `BAO_<name>` wins over `VAULT_<name>` even when it is empty, and an empty one counts as unset.
@@ -55,14 +65,12 @@ impl StoreOptions {
 
     /// Whether nothing given points away from the Port's own store.
     pub fn agree_with(&self, port: &PortConfig) -> bool {
-        let same = |given: Option<String>, stored: &str| {
-            given.is_none_or(|it| it.trim_matches('/') == stored.trim_matches('/'))
-        };
-        same(self.address(), &port.store.address)
-            && same(
-                self.namespace(),
-                port.store.namespace.as_deref().unwrap_or_default(),
-            )
+        let stored_namespace = port.store.namespace.as_deref().and_then(clean_namespace);
+        self.address()
+            .is_none_or(|given| clean_address(&given) == clean_address(&port.store.address))
+            && self
+                .namespace()
+                .is_none_or(|given| clean_namespace(&given) == stored_namespace)
     }
 
     /// What is given here, with the gaps filled from the Port's settings if they are for the same store.
@@ -82,16 +90,12 @@ impl StoreOptions {
         let identity = client_certificate()?
             .map(|client| client.read_pem(Path::new(".")))
             .transpose()?;
+        let address = self.address().or_else(|| Some(stored?.address.clone()));
+        let namespace = self.namespace().or_else(|| stored?.namespace.clone());
         Ok(Settings {
-            address: self
-                .address()
-                .or_else(|| Some(stored?.address.clone()))
-                .unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+            address: clean_address(address.as_deref().unwrap_or(DEFAULT_ADDRESS))?,
             ca_pem: self.ca_pem()?.or_else(|| stored?.ca_pem.clone()),
-            namespace: self
-                .namespace()
-                .or_else(|| stored?.namespace.clone())
-                .filter(|name| !name.is_empty()),
+            namespace: namespace.as_deref().and_then(clean_namespace),
             tls_server_name: variable("TLS_SERVER_NAME")
                 .or_else(|| stored?.tls_server_name.clone()),
             client_identity_pem: identity.or_else(|| stored?.client_identity_pem.clone()),

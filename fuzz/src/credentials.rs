@@ -73,7 +73,12 @@ fn key_set_and_token(text: &str) -> Option<()> {
         key_set: keys.into(),
         proof: Some(token.into()),
     };
-    assert!(key_set::are_the_same(keys, keys) && key_set::proved_at(&offer, &cluster).is_none());
+    let issuer = key_set::claimed_issuer(&offer).unwrap_or_default();
+    assert!(
+        key_set::are_the_same(keys, keys)
+            && key_set::proved_at(&offer, &issuer, &cluster).is_none()
+    );
+    let cluster = cloudtaser_registry::Cluster::new(cluster, KEY.public(), Default::default());
     assert!(
         crate::pod_token::verify(offer.proof.as_ref(), &"prod".parse().unwrap(), &cluster).is_err()
     );

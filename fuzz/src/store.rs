@@ -1,8 +1,8 @@
 //! What comes back from the store or a file: secrets, a role's patterns, the registry's records and the audit log's.
 
 use cloudtaser_audit::Entry;
-use cloudtaser_registry::Snapshot;
-use cloudtaser_store::{Demands, Granted, Mount, MountKind, SecretReply};
+use cloudtaser_registry::{Memory, RecordName, Snapshot};
+use cloudtaser_store::{Demands, Granted, Mount, MountKind, SecretReply, clean_address};
 use serde_json::Value;
 
 pub fn run(input: &[u8]) -> usize {
@@ -26,6 +26,17 @@ pub fn run(input: &[u8]) -> usize {
         admits(&text),
         Snapshot::from_json(&text).inspect(stays).is_some(),
         serde_json::from_slice::<Entry>(input).is_ok(),
+        Memory::from_json(&text)
+            .inspect(|memory| {
+                assert_eq!(Memory::from_json(&memory.to_json()).as_ref(), Some(memory))
+            })
+            .is_some(),
+        RecordName::parse(&text)
+            .inspect(|name| assert_eq!(RecordName::parse(&name.to_string()).as_ref(), Some(name)))
+            .is_some(),
+        clean_address(&text)
+            .inspect(|address| assert!(address.starts_with("https://")))
+            .is_ok(),
     ])
 }
 

@@ -13,8 +13,8 @@ pub type Transfer =
 
 /// On a thread of its own, whose end also ends the tracing if that was allowed.
 pub fn trace(pid: Pid) -> io::Result<()> {
-    // SAFETY: PTRACE_SEIZE takes no pointer.
     let seize = move || {
+        // SAFETY: PTRACE_SEIZE takes no pointer.
         check(unsafe { libc::ptrace(libc::PTRACE_SEIZE, pid.as_raw_pid(), 0usize, 0usize) })
     };
     thread::Builder::new()

@@ -47,6 +47,33 @@ groups:
         annotations:
           summary: "The clock of {{ $labels.cluster }} is over 30 s off. At 60 s deliveries are refused."
           runbook_url: docs/runbook.md#a-clock-is-off
+      - alert: CloudTaserStoreClockSkew
+        expr: abs(cloudtaser_port_store_clock_skew_seconds) > 30
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The clocks of the Port {{ $labels.instance }} and its store are over 30 s apart."
+          runbook_url: docs/runbook.md#a-clock-is-off
+      - alert: CloudTaserWithdrawalsLost
+        expr: cloudtaser_port_lost_withdrawals > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The store has lost withdrawals, which the Port {{ $labels.instance }} upholds."
+          runbook_url: docs/runbook.md#the-store-has-lost-a-withdrawal
+      - alert: CloudTaserAuditRoomRunningOut
+        expr: cloudtaser_port_audit_clusters_short_of_room > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The Port {{ $labels.instance }} may soon delete audit records before their time."
+          runbook_url: docs/runbook.md#the-audit-log-is-running-out-of-room
+      - alert: CloudTaserRelayBadFile
+        expr: cloudtaser_relay_bad_files > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The relay {{ $labels.instance }} could not apply one of its files."
+          runbook_url: docs/runbook.md#a-relay-has-a-bad-file
       - alert: CloudTaserRequestsRefused
         expr: sum by (cluster, result) (rate(cloudtaser_port_requests_total{result!~"allowed|Busy"}[5m])) > 0
         for: 15m

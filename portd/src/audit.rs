@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Result, anyhow};
-use cloudtaser_audit::{Entry, Files, Record, Verdict};
+use cloudtaser_audit::{Entry, Files, Record, Usage, Verdict};
 use cloudtaser_host::logging::with_journal_fields;
+use cloudtaser_protocol::text::printable;
 use cloudtaser_protocol::{Reason, Refusal};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::metrics::Requests;
 
@@ -19,6 +20,10 @@ const MAX_BATCH: usize = 256;
 const WRITE_DEADLINE: Duration = Duration::from_secs(8);
 /// Past this the journal misses records. It never holds up a delivery.
 const JOURNAL_BACKLOG: usize = 4096;
+const LOOK_FOR_FULL_FILES: Duration = Duration::from_secs(1);
+const ARCHIVE_RETRY: Duration = Duration::from_secs(30);
+/// Records also expire while nothing is written.
+const LOOK_AT_AGES: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct WriterState {
@@ -43,6 +48,8 @@ enum Job {
 pub struct AuditLog {
     queue: mpsc::Sender<Job>,
     state: watch::Sender<WriterState>,
+    /// As the archive stood when it was last tidied.
+    archive: watch::Sender<Result<Vec<Usage>, String>>,
     pub requests: Requests,
 }
 
@@ -67,6 +74,7 @@ impl AuditLog {
         Ok(Self {
             queue,
             state,
+            archive: watch::Sender::new(Ok(Vec::new())),
             requests: Requests::new(),
         })
     }
@@ -112,13 +120,52 @@ impl AuditLog {
     /// Returns the refusal, with the id of its record.
     pub async fn refused(&self, record: Record, refusal: Refusal) -> Refusal {
         self.requests.count(&record, &refusal.reason);
-        let verdict = Verdict::Refused {
-            reason: refusal.reason.clone(),
-            message: refusal.message.clone(),
-        };
+        let verdict = Verdict::refused(&refusal.reason, &refusal.message);
         Refusal {
             request_id: self.write(record.finish(verdict)).await.unwrap_or_default(),
             ..refusal
+        }
+    }
+
+    pub async fn failed(&self, record: Record, why: &Refusal) {
+        self.requests.count(&record, &why.reason);
+        self.write(record.finish(Verdict::Failed {
+            reason: why.reason.clone(),
+            message: why.message.clone(),
+        }))
+        .await;
+    }
+
+    pub fn archive(&self) -> Result<Vec<Usage>, String> {
+        self.archive.borrow().clone()
+    }
+
+    /// Apart from the writer, so that compressing delays no delivery.
+    pub async fn keep_archiving(&self) {
+        let mut last: Option<(Files, Instant)> = None;
+        loop {
+            let files = self.state.borrow().files.clone();
+            let is_recent = last
+                .as_ref()
+                .is_some_and(|(tidied, at)| *tidied == files && at.elapsed() < LOOK_AT_AGES);
+            let has_failed = self.archive.borrow().is_err();
+            let tidy = move || {
+                let is_idle =
+                    is_recent && !has_failed && files.due().is_ok_and(|due| due.is_empty());
+                (files.path.is_file() && !is_idle)
+                    .then(|| (files.tidy(jiff::Timestamp::now()), files))
+            };
+            let mut pause = LOOK_FOR_FULL_FILES;
+            if let Ok(Some((usage, files))) = tokio::task::spawn_blocking(tidy).await {
+                if usage.is_err() {
+                    pause = ARCHIVE_RETRY;
+                }
+                _ = self
+                    .archive
+                    .send_replace(usage.map_err(|error| error.to_string()));
+                last = Some((files, Instant::now()));
+            }
+            sleep(pause).await;
         }
     }
 
@@ -173,17 +220,14 @@ fn write_batches(
             _ => None,
         };
         let batch: Vec<_> = jobs.drain(..).filter_map(still_waiting).collect();
-        let lines: Result<String, _> = batch
-            .iter()
-            .map(|(it, _)| serde_json::to_string(it).map(|it| it + "\n"))
-            .collect();
+        let lines: String = batch.iter().map(|(entry, _)| entry.to_line()).collect();
 
         state.send_modify(|state| state.busy_since = Some(Instant::now()));
         let files = state.borrow().files.clone();
         let outcome = if batch.is_empty() {
             files.check()
         } else {
-            lines.map_err(Into::into).and_then(|it| files.append(&it))
+            files.append(&lines)
         };
         let fault = outcome.err().map(|error| describe(&files, &error));
         state.send_modify(|state| (state.fault, state.busy_since) = (fault.clone(), None));
@@ -210,11 +254,7 @@ fn mirror(entries: &Receiver<Box<Entry>>) {
 
 fn log_fields(entry: &Entry) {
     let (record, container) = (&entry.record, entry.record.container.as_ref());
-    let reason = if let Verdict::Refused { reason, .. } = &entry.verdict {
-        Some(reason.as_str())
-    } else {
-        None
-    };
+    let reason = entry.verdict.reason();
     tracing::info!(
         request = record.request,
         event = record.event.name(),
@@ -231,7 +271,7 @@ fn log_fields(entry: &Entry) {
         image = container.map(|it| &it.image),
         enforced = container.map(|it| it.enforced),
         role = record.role,
-        paths = (!record.paths.is_empty()).then(|| record.paths.join(",")),
+        paths = (!record.paths.is_empty()).then(|| printable(&record.paths.join(","))),
         "{entry}"
     );
 }

@@ -5,19 +5,20 @@ use std::time::Duration;
 use cloudtaser_audit::{Event, Record};
 use cloudtaser_link::framed;
 use cloudtaser_protocol::introduction::Binding;
-use cloudtaser_protocol::limits::MAX_CONTROL_FRAME;
+use cloudtaser_protocol::limits::{MAX_CLOCK_SKEW, MAX_CONTROL_FRAME};
 use cloudtaser_protocol::wire::standing::Outcome;
 use cloudtaser_protocol::wire::{Join, Joined, Standing, Update};
 use cloudtaser_protocol::{PublicKey, Reason, Refusal};
 use cloudtaser_registry::{JoinError, Joining};
 use jiff::Timestamp;
 use tokio::io::AsyncWrite;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::greeting::{PEER_TIMEOUT, PeerStream};
 use crate::port::Port;
 use crate::standing;
-use crate::view::{REREAD_INTERVAL, View};
+use crate::view::{CHECK_INTERVAL, View};
 
 /// However fast a broker sends its updates.
 const UPDATE_PAUSE: Duration = Duration::from_secs(1);
@@ -42,12 +43,16 @@ impl Port {
 
         let (broker, (mut from_broker, mut to_broker)) =
             (self.presence.broker(peer), tokio::io::split(stream));
+        let is_skewed = watch::Sender::new(false);
         let listen = async {
             let mut offer = None;
             while let Ok(Update { now, signing_keys }) =
                 framed::read(&mut from_broker, MAX_CONTROL_FRAME).await
             {
                 broker.tells_the_time(now);
+                is_skewed.send_replace(
+                    now.abs_diff(Timestamp::now().as_second()) > MAX_CLOCK_SKEW.as_secs(),
+                );
                 offer = signing_keys.or(offer);
                 let snapshot = self.registry.current().snapshot;
                 if snapshot
@@ -63,16 +68,32 @@ impl Port {
         };
         tokio::select! {
             () = listen => {}
-            () = self.keep_telling(&binding, &mut to_broker) => {}
+            () = self.keep_telling(&binding, &is_skewed, &mut to_broker) => {}
         }
     }
 
-    async fn keep_telling(&self, binding: &Binding, to_broker: &mut (impl AsyncWrite + Unpin)) {
+    async fn keep_telling(
+        &self,
+        binding: &Binding,
+        is_skewed: &watch::Sender<bool>,
+        to_broker: &mut (impl AsyncWrite + Unpin),
+    ) {
         let (mut changes, mut stop) = (self.registry.changes(), self.is_draining.subscribe());
         let mut told = None;
         loop {
             changes.mark_unchanged();
-            let standing = self.standing(binding).await;
+            let mut standing = self.standing(binding).await;
+            if *is_skewed.borrow()
+                && let Ok(Joined {
+                    store_fault: fault @ None,
+                    ..
+                }) = &mut standing
+            {
+                *fault = Some(Reason::ClockSkew.refuse(
+                    "the clocks of the cluster and the Port differ by more than a minute",
+                    "Set both clocks by NTP.",
+                ));
+            }
             // A good standing can go bad with time alone.
             let may_change = standing
                 .as_ref()
@@ -92,7 +113,7 @@ impl Port {
             tokio::select! {
                 _ = changes.changed() => {}
                 _ = stop.changed() => {}
-                () = sleep(REREAD_INTERVAL), if may_change => {}
+                () = sleep(CHECK_INTERVAL), if may_change => {}
             }
         }
     }
@@ -126,6 +147,7 @@ impl Port {
             }
         }
         let view = self.registry.current();
+        standing::check_readable(&binding.cluster, &view.snapshot)?;
         let record = view.snapshot.clusters.get(&binding.cluster);
         let signing_keys_pending = record
             .and_then(|it| it.cluster.as_ref())
@@ -141,7 +163,7 @@ impl Port {
             store_fault: view
                 .fault
                 .clone()
-                .or(view.check_fresh().err())
+                .or(self.registry.check_usable().err())
                 .or(self.audit.fault()),
             binding_unused,
             draining: *self.is_draining.borrow(),

@@ -1,12 +1,11 @@
 //! What one cluster may take of the Port, and what a peer may before it is known.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cloudtaser_link::limits::{Allowance, Lobby, Place, Quota};
 use cloudtaser_protocol::{Label, Refusal, Relay};
-use parking_lot::Mutex;
+
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Streams being served, over all relays.
@@ -18,8 +17,6 @@ const MAX_STRANGERS: usize = 2048;
 /// Of those, the ones that have sent more than a usual request. Together they may take 64 MiB, and the rest as much.
 const MAX_BULKY_STRANGERS: usize = 64;
 pub const USUAL_REQUEST_BYTES: usize = 32 << 10;
-/// One cluster's deliveries at the store at once. Its others wait in a queue of its own, and so delay no other cluster.
-const DELIVERIES_AT_ONCE: usize = 48;
 /// Records of requests that are refused before the store is asked, for each cluster and for those that none has signed.
 /// A flood must not push the real records out of the log.
 const RECORDS_OF_NOISE: Allowance = Allowance {
@@ -33,7 +30,7 @@ pub struct Limits {
     pub bulky_strangers: Arc<Lobby<Relay>>,
     pub clusters: Arc<Quota<Label>>,
     watchers: Arc<Semaphore>,
-    deliveries: Mutex<BTreeMap<Label, Arc<Semaphore>>>,
+
     noise: Arc<Quota<Option<String>>>,
 }
 
@@ -45,7 +42,7 @@ impl Limits {
             bulky_strangers: Lobby::new(MAX_BULKY_STRANGERS),
             clusters: Quota::new(each_cluster),
             watchers: Arc::new(Semaphore::new(MAX_WATCHERS)),
-            deliveries: Mutex::default(),
+
             noise: Quota::new(RECORDS_OF_NOISE),
         }
     }
@@ -68,16 +65,6 @@ impl Limits {
             )
         };
         self.watchers.clone().try_acquire_owned().map_err(full)
-    }
-
-    pub async fn turn_at_the_store(&self, cluster: &Label) -> Option<OwnedSemaphorePermit> {
-        let queue = {
-            let mut all = self.deliveries.lock();
-            all.entry(cluster.clone())
-                .or_insert_with(|| Arc::new(Semaphore::new(DELIVERIES_AT_ONCE)))
-                .clone()
-        };
-        queue.acquire_owned().await.ok()
     }
 
     pub fn may_record_noise(&self, cluster: Option<String>) -> bool {

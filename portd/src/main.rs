@@ -8,6 +8,7 @@ mod metrics;
 mod port;
 mod presence;
 mod relay_link;
+mod restores;
 mod signing_keys;
 mod standing;
 mod status;

@@ -59,9 +59,32 @@ impl Monitored for Port {
 
     fn measure(&self, scrape: &mut Scrape) {
         let status = self.report().details;
+        let skew = status
+            .store
+            .as_ref()
+            .and_then(|store| store.clock_skew_seconds);
+        scrape.gauge(
+            "store_clock_skew_seconds",
+            "How far the store's clock is ahead",
+            [(Labels::new(), skew.unwrap_or(0))],
+        );
+        let lost = i64::try_from(self.registry.current().snapshot.lost.len()).unwrap_or(i64::MAX);
+        scrape.gauge(
+            "lost_withdrawals",
+            "Withdrawals that this Port upholds and the store has lost",
+            [(Labels::new(), lost)],
+        );
+        let archive = self.audit.archive().unwrap_or_default();
+        let short = archive.iter().filter(|usage| usage.is_running_out).count();
+        let short = [(Labels::new(), i64::try_from(short).unwrap_or(i64::MAX))];
+        scrape.gauge(
+            "audit_clusters_short_of_room",
+            "Those whose records may soon go before their time",
+            short,
+        );
         scrape.gauge(
             "store_ok",
-            "Whether the registry was read in time",
+            "Whether the Port can use its store",
             [(Labels::new(), status.store.is_some_and(|it| it.ok))],
         );
         scrape.gauge(

@@ -42,7 +42,7 @@ pub struct Port {
     pub tls: TlsAcceptor,
     pub limits: Limits,
     pub is_draining: watch::Sender<bool>,
-    /// Each delivery holds a receiver.
+    /// Each delivery and each revocation holds a receiver.
     pub deliveries: watch::Sender<()>,
     /// And one of these until it has its answer from the store.
     pub readers: watch::Sender<()>,
@@ -70,7 +70,12 @@ pub async fn run(config_file: &Path) -> Result<()> {
     let (config, store) = load(config_file)?;
     let key = config.read_key()?;
     let port = Arc::new(Port {
-        registry: RegistryView::new(key.clone(), store, config.cache_file()),
+        registry: RegistryView::new(
+            key.clone(),
+            store,
+            config.cache_file(),
+            config.memory_file(),
+        ),
         audit: AuditLog::open(config.audit())?,
         presence: Presence::default(),
         tls: tls::server_config(&key, &[Alpn::Delivery, Alpn::Control])?.into(),
@@ -89,14 +94,16 @@ pub async fn run(config_file: &Path) -> Result<()> {
         .transpose()?;
     tracing::info!(key = %port.key.public(), store = config.store.address, "the Port is starting");
     tokio::select! {
-        () = port.registry.keep_fresh() => {}
-        () = port.keep_polling() => {}
-        () = cloudtaser_monitoring::serve(metrics, port.clone()) => {}
-        () = cloudtaser_link::keep_linked(port.clone(), port.registry.relays()) => {}
-        () = port.follow_hangups(hangup, config_file) => {}
-        () = port.keep_reporting(&mut reporter) => {}
-        () = port.drain_after(stop) => {}
-    }
+            () = port.registry.keep_fresh() => {}
+            () = port.keep_polling() => {}
+    () = port.audit.keep_archiving() => {}
+    () = crate::restores::keep_recording(&port.registry, &port.audit) => {}
+            () = cloudtaser_monitoring::serve(metrics, port.clone()) => {}
+            () = cloudtaser_link::keep_linked(port.clone(), port.registry.relays()) => {}
+            () = port.follow_hangups(hangup, config_file) => {}
+            () = port.keep_reporting(&mut reporter) => {}
+            () = port.drain_after(stop) => {}
+        }
     sleep(GOODBYE).await;
     Ok(())
 }
@@ -143,6 +150,7 @@ fn not_bootstrapped(config_file: &Path) -> String {
 fn load(config_file: &Path) -> Result<(PortConfig, StoreInUse)> {
     ensure!(files::exists(config_file)?, not_bootstrapped(config_file));
     let config = PortConfig::load(config_file)?;
+    config.check_files()?;
     let settings = config.store_settings()?;
     let client =
         Store::new(&settings).with_context(|| format!("{}: [store]", config_file.display()))?;

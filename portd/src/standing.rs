@@ -2,6 +2,7 @@
 
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::{Label, Reason, Refusal};
+use cloudtaser_registry::{RecordName, Snapshot};
 
 pub fn unknown(name: &str) -> Refusal {
     Reason::UnknownCluster.refuse(
@@ -18,4 +19,15 @@ pub fn suspended(name: &Label) -> Refusal {
 pub fn revoked(name: &Label) -> Refusal {
     let next_step = format!("On the EU host: cloudtaser-cli source introduce {name}");
     Reason::ClusterRevoked.refuse(format!("the EU side has revoked {name}"), next_step)
+}
+
+/// A record that cannot be read may be one that cuts its cluster off.
+pub fn check_readable(name: &Label, registry: &Snapshot) -> Result<(), Refusal> {
+    match registry.unreadable.get(&RecordName::Cluster(name.clone())) {
+        Some(error) => Err(Refusal {
+            retry: true,
+            ..Reason::StoreReplyInvalid.refuse(error, "")
+        }),
+        None => Ok(()),
+    }
 }

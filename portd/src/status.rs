@@ -9,7 +9,9 @@ use cloudtaser_link::Carrier;
 use cloudtaser_monitoring::Monitored;
 use cloudtaser_port_config::status::{ClusterStatus, PortStatus, RelayStatus, Report, StoreStatus};
 use cloudtaser_protocol::limits::MAX_CLOCK_SKEW;
-use jiff::Timestamp;
+use cloudtaser_protocol::text::printable;
+use cloudtaser_store::Trouble;
+use jiff::{SignedDuration, Timestamp};
 use tokio::time::sleep;
 
 use crate::audit::WriterState;
@@ -18,10 +20,18 @@ use crate::view::View;
 
 /// A twin tries again every 4 s at most.
 const TWIN_MEMORY: Duration = Duration::from_secs(10);
+/// A removal that has not finished after this long was stopped.
+const LONGEST_REMOVAL: SignedDuration = SignedDuration::from_mins(5);
 
 impl Port {
     pub async fn keep_reporting(&self, reporter: &mut Reporter) {
+        let mut logged = Vec::new();
         loop {
+            let troubles = self.troubles(&self.registry.current());
+            for trouble in troubles.iter().filter(|trouble| !logged.contains(*trouble)) {
+                tracing::error!("{}", printable(trouble));
+            }
+            logged = troubles;
             // Deliveries run on the runtime's workers, and this loop does not. If they are all stuck, so is this.
             _ = tokio::spawn(async {}).await;
             // A store or relay that is away is no reason to restart: attempts that fail are progress too.
@@ -41,9 +51,15 @@ impl Port {
         let (view, audit) = (&self.registry.current(), &self.audit.state());
         let status = self.status(view);
         let mut faults = Vec::from_iter(audit_fault(audit));
-        faults.extend(view.check_fresh().err().map(|fault| fault.one_line()));
+        faults.extend(
+            self.registry
+                .check_usable()
+                .err()
+                .map(|fault| fault.one_line()),
+        );
         let serving = faults.is_empty() && status.relays.iter().any(|relay| relay.connected);
 
+        faults.extend(self.troubles(view));
         if status.relays.is_empty() && view.check_fresh().is_ok() {
             faults.push(
                 "no relay is listed. `cloudtaser-cli source bootstrap` prints the next step."
@@ -65,12 +81,6 @@ impl Port {
         }
         faults.extend(seen.reload_fault.clone());
         faults.extend(
-            view.snapshot
-                .unreadable
-                .iter()
-                .map(|fault| format!("{fault}.")),
-        );
-        faults.extend(
             status
                 .clusters
                 .iter()
@@ -78,6 +88,58 @@ impl Port {
                 .filter_map(cluster_fault),
         );
         Report::new(&summary(&status, Timestamp::now()), serving, faults, status)
+    }
+
+    /// Faults that leave the Port serving, and that nothing else logs.
+    fn troubles(&self, view: &View) -> Vec<String> {
+        let store = &self.registry.store().client;
+        let mut troubles = Vec::from_iter(crate::restores::fault(&view.snapshot.lost));
+        troubles.extend(
+            view.snapshot
+                .unreadable
+                .values()
+                .map(|fault| format!("{fault}.")),
+        );
+        troubles.extend(self.registry.memory_fault());
+        if let Some(row) = view
+            .snapshot
+            .begun
+            .iter()
+            .find(|row| store.now().duration_since(row.at) > LONGEST_REMOVAL)
+        {
+            troubles.push(format!("{} was not finished. Run that command again, or: cloudtaser-cli source restore reapply", row.what));
+        }
+        troubles.extend(store.troubles().iter().map(|trouble| match trouble {
+            Trouble::RateLimited => "requests are failing at the store's rate limit. Raise its quota for the Port's address.".into(),
+            Trouble::Slow(place) => format!("the store does not answer in time for {place}. Check what is behind that mount."),
+        }));
+        troubles.extend(self.audit_troubles());
+        troubles
+    }
+
+    fn audit_troubles(&self) -> Vec<String> {
+        let files = self.audit.state().files;
+        let log = files.path.display();
+        let mut troubles = Vec::new();
+        if files
+            .free_bytes()
+            .is_some_and(|free| free < 2 * files.max_bytes)
+        {
+            troubles.push(format!(
+                "the disk of {log} is nearly full, and then nothing is delivered. Make room on it."
+            ));
+        }
+        match self.audit.archive() {
+            Err(error) => troubles.push(format!("cannot archive the full files of {log}: {error}. They stay until you mend that.")),
+            Ok(all) => troubles.extend(all.iter().filter(|usage| usage.is_running_out).map(|usage| {
+                format!(
+                    "the audit records of {} are outgrowing their room, and those of its namespace {} would go before \
+                     they are {} days old. Find the cause with `source audit`, or raise audit_cluster_megabytes.",
+                    usage.cluster, usage.largest, files.retention.days
+                )
+            })),
+        }
+        troubles
     }
 
     fn status(&self, view: &View) -> PortStatus {
@@ -113,7 +175,7 @@ impl Port {
             key: Some(self.key.public()),
             store: Some(StoreStatus {
                 address: store.settings.address.clone(),
-                ok: view.check_fresh().is_ok(),
+                ok: self.registry.check_usable().is_ok(),
                 clock_skew_seconds: store.client.clock_ahead(),
             }),
             relays: relays.collect(),

@@ -9,10 +9,22 @@ use cloudtaser_store::LoginError;
 pub fn of_login(error: LoginError) -> Refusal {
     match error {
         LoginError::Store(error) => of_request(error),
-        LoginError::ClockSkew => Reason::ClockSkew.refuse(error, "Set both clocks by NTP."),
+        LoginError::ClockSkew => clock_skew(),
+        LoginError::NoMount(_) => Reason::StoreRejectsPort.refuse(
+            format!("the Port cannot log in: {error}"),
+            format!("Check [store] in the Port's settings. If that is right: {BOOTSTRAP}"),
+        ),
         error => {
             Reason::StoreRejectsPort.refuse(format!("the Port cannot log in: {error}"), BOOTSTRAP)
         }
+    }
+}
+
+/// Another Port's clock may be right, so the wrapper asks again.
+pub fn clock_skew() -> Refusal {
+    Refusal {
+        retry: true,
+        ..Reason::ClockSkew.refuse(LoginError::ClockSkew, "Set both clocks by NTP.")
     }
 }
 

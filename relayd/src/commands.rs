@@ -2,16 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::{fs, io};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use cloudtaser_host::output::{say_json, sudo};
-use cloudtaser_host::{files, keys, say};
+use cloudtaser_host::{files, keys, note, say};
 use cloudtaser_protocol::text::shell_word;
 use cloudtaser_protocol::{Label, PublicKey, RelayAddress};
 use rustix::process::{Signal, kill_process};
 
-use crate::config::{ConfigDir, RelayFile, TenantFile};
+use crate::config::{ConfigDir, RelayFile, Removal, TenantFile, TenantFiles};
+use crate::status::admitted_keys;
+
+/// A relay reports each second.
+const RELOAD_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct AddTenant {
@@ -47,10 +52,19 @@ pub fn add(dir: &ConfigDir, tenant: AddTenant) -> Result<()> {
         );
     }
     let key = keys::ensure(&dir.key_file())?.public();
-    let tenants = dir
-        .read_tenants()
-        .context("nothing was added, since a reload would fail. First mend this")?;
-    let file = tenants.get(&name).cloned().unwrap_or_default();
+    // With a new, empty folder, the reload would drop them all.
+    ensure!(
+        dir.tenant_folder().exists() || !crate::status::has_tenants(dir),
+        "{} is missing, and the running relay has tenants. Put it back first",
+        dir.tenant_folder().display()
+    );
+    fs::create_dir_all(dir.tenant_folder())?;
+    let _only_command = dir.lock()?;
+    let path = dir.tenant_file(&name);
+    let file = match files::exists(&path)? {
+        true => TenantFile::read(&path).context("nothing was added. First mend this")?,
+        false => TenantFile::default(),
+    };
     let known = &file.ports;
     let given = BTreeSet::from_iter(port_keys);
     ensure!(
@@ -60,7 +74,6 @@ pub fn add(dir: &ConfigDir, tenant: AddTenant) -> Result<()> {
     if given.is_subset(known) {
         say!("Tenant {name} already has this Port.");
     } else {
-        let path = dir.tenant_file(&name);
         file.with_ports(known | &given)?.write(&path)?;
         say!("Wrote tenant {name} to {}.", path.display());
     }
@@ -112,12 +125,24 @@ pub fn configure(
 }
 
 pub fn list(dir: &ConfigDir, json: bool) -> Result<()> {
-    let tenants = dir.read_tenants()?;
+    let is_new = !keys::exists(&dir.key_file())? && !dir.tenant_folder().exists();
+    let TenantFiles {
+        valid: tenants,
+        faults,
+        ..
+    } = if is_new {
+        TenantFiles::default()
+    } else {
+        dir.read_tenants()?
+    };
+    faults
+        .iter()
+        .for_each(|fault| note!("Not listed: {fault}."));
     if json {
         let entry = |(name, tenant): (&Label, &TenantFile)| serde_json::json!({ "name": name, "ports": tenant.ports });
         return say_json(&Vec::from_iter(tenants.iter().map(entry)));
     }
-    if tenants.is_empty() {
+    if tenants.is_empty() && faults.is_empty() {
         say!(
             "No tenant yet. `cloudtaser-cli source bootstrap`, on the EU host, prints the command that adds one."
         );
@@ -136,39 +161,127 @@ pub fn list(dir: &ConfigDir, json: bool) -> Result<()> {
 }
 
 pub fn remove_port(dir: &ConfigDir, name: &Label, key: PublicKey) -> Result<()> {
-    let tenants = dir
-        .read_tenants()
-        .context("nothing was removed, since a reload would fail. First mend this")?;
-    let file = tenants
-        .get(name)
-        .with_context(|| format!("there is no tenant {name}. See: cloudtaser-relay tenant list"))?;
-    let rest = file.with_ports(&file.ports - &[key].into());
-    rest.context("that is the tenant's last Port. Add another first, or remove the tenant")?
-        .write(&dir.tenant_file(name))?;
-    say!(
-        "Tenant {name} {} this Port.",
-        if file.ports.contains(&key) {
-            "no longer has"
-        } else {
-            "does not have"
-        }
+    let _only_command = dir.lock()?;
+    let tenants = tenants_for_removal(dir);
+    let path = dir.tenant_file(name);
+    let is_in_file = tenants.with_key(key).contains(&name);
+    let is_admitted = || admitted_keys(dir, name).is_some_and(|keys| keys.contains(&key));
+    ensure!(
+        is_in_file || is_admitted(),
+        "no tenant {name} has that key, so nothing was removed. See: cloudtaser-relay tenant list"
     );
-    reload(dir)
+    if let Some(file) = tenants.valid.get(name) {
+        let rest = file.with_ports(&file.ports - &[key].into());
+        rest.context("that is the tenant's last Port. Add another first, or remove the tenant")?
+            .write(&path)?;
+    } else if let Some(Some(text)) = tenants.broken.get(name) {
+        files::write_public(&path, &without_key(text, key))?;
+        note!(
+            "{} still has a mistake in it. See: cloudtaser-relay validate",
+            path.display()
+        );
+    }
+    tell_relay(dir, name, Some(key), || !is_admitted())?;
+    say!("Tenant {name} no longer has this Port.");
+    say_where_else(&tenants, name, [key]);
+    Ok(())
+}
+
+/// For a file that does not parse, where the rest has to stay as it was typed.
+fn without_key(text: &str, key: PublicKey) -> String {
+    let key = key.to_string();
+    let mut text = text.to_owned();
+    for form in [format!("\"{key}\","), format!("\"{key}\""), key] {
+        while let Some(start) = text.to_ascii_lowercase().find(&form) {
+            text.replace_range(start..start + form.len(), "");
+        }
+    }
+    text
 }
 
 pub fn remove(dir: &ConfigDir, name: &Label) -> Result<()> {
+    let _only_command = dir.lock()?;
+    let tenants = tenants_for_removal(dir);
+    let mut keys = BTreeSet::from_iter(admitted_keys(dir, name).unwrap_or_default());
     let path = dir.tenant_file(name);
     match fs::remove_file(&path) {
-        Ok(()) => say!("Removed tenant {name}."),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => say!("There is no tenant {name}."),
-        Err(error) => {
-            return Err(error).with_context(|| format!("cannot remove {}", path.display()));
+        // Its file may have been deleted by hand, with no reload.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => ensure!(
+            !keys.is_empty(),
+            "there is no tenant {name}, so nothing was removed. See: cloudtaser-relay tenant list"
+        ),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display()))?,
+    }
+    tell_relay(dir, name, None, || admitted_keys(dir, name).is_none())?;
+    say!("Removed tenant {name}.");
+    keys.extend(tenants.valid.get(name).iter().flat_map(|file| &file.ports));
+    say_where_else(&tenants, name, keys);
+    Ok(())
+}
+
+fn say_where_else(
+    tenants: &TenantFiles,
+    removed_from: &Label,
+    keys: impl IntoIterator<Item = PublicKey>,
+) {
+    for key in keys {
+        for other in tenants
+            .with_key(key)
+            .into_iter()
+            .filter(|other| *other != removed_from)
+        {
+            let whole_tenant = tenants
+                .valid
+                .get(other)
+                .is_some_and(|file| file.ports.len() == 1);
+            let option = if whole_tenant {
+                String::new()
+            } else {
+                format!(" --port-key {key}")
+            };
+            say!(
+                "The Port {} is still admitted as tenant {other}. To end that too:\n  {}cloudtaser-relay tenant remove {other}{option}",
+                key.fingerprint(),
+                sudo()
+            );
         }
     }
-    dir.read_tenants().context(
-        "a running relay keeps its old tenants until you mend this and repeat the command",
+}
+
+fn tenants_for_removal(dir: &ConfigDir) -> TenantFiles {
+    dir.read_tenants().unwrap_or_else(|error| {
+        note!(
+            "{error:#}. Only the running relay is changed, so repeat this once the folder is back."
+        );
+        TenantFiles::default()
+    })
+}
+
+/// Returns once a running relay has applied the removal.
+fn tell_relay(
+    dir: &ConfigDir,
+    tenant: &Label,
+    port: Option<PublicKey>,
+    is_applied: impl Fn() -> bool,
+) -> Result<()> {
+    files::write_public(
+        &dir.removal_file(),
+        &toml::to_string(&Removal {
+            tenant: tenant.clone(),
+            port,
+        })?,
     )?;
-    reload(dir)
+    reload(dir)?;
+    let started = Instant::now();
+    while !is_applied() {
+        ensure!(
+            started.elapsed() < RELOAD_WITHIN,
+            "the running relay still admits it. Restart it: {}",
+            dir.start_command()
+        );
+        thread::sleep(Duration::from_millis(100));
+    }
+    files::remove(&dir.removal_file())
 }
 
 pub fn validate(dir: &ConfigDir, with_key: bool) -> Result<()> {
@@ -178,6 +291,7 @@ pub fn validate(dir: &ConfigDir, with_key: bool) -> Result<()> {
         dir.0.display()
     );
     let tenants = dir.read_tenants()?;
+    ensure!(tenants.faults.is_empty(), "{}", tenants.faults.join("\n"));
     dir.read_settings()?;
     if with_key && keys::exists(&dir.key_file())? {
         say!(
@@ -188,7 +302,7 @@ pub fn validate(dir: &ConfigDir, with_key: bool) -> Result<()> {
     say!(
         "{} is valid. Tenants: {}, from its tenants/*.toml.",
         dir.0.display(),
-        tenants.len()
+        tenants.valid.len()
     );
     Ok(())
 }

@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io;
+
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use cloudtaser_host::files;
 use cloudtaser_host::output::{path_option, sudo};
 use cloudtaser_host::service::RELAY;
 use cloudtaser_link::limits::Allowance;
 use cloudtaser_protocol::limits::MAX_PORTS;
+use cloudtaser_protocol::text::printable;
 use cloudtaser_protocol::{Label, PublicKey, RelayAddress};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{FlockType, Pid, fcntl_getlk};
@@ -83,6 +84,71 @@ pub struct RelayFile {
     pub metrics_listen: Option<SocketAddr>,
 }
 
+/// The folder of tenant files as it is now.
+#[derive(Default)]
+pub struct TenantFiles {
+    pub valid: BTreeMap<Label, TenantFile>,
+    /// The text of each file that has a mistake in it, if it can be read at all.
+    pub broken: BTreeMap<Label, Option<String>>,
+    /// One for each of those, and for each file whose name is no tenant's.
+    pub faults: Vec<String>,
+}
+
+impl TenantFiles {
+    /// A tenant whose file has a mistake goes on as it runs.
+    pub fn in_force(self, running: &BTreeMap<Label, TenantFile>) -> BTreeMap<Label, TenantFile> {
+        let mut tenants = self.valid;
+        for name in self.broken.into_keys() {
+            tenants.extend(running.get(&name).cloned().map(|tenant| (name, tenant)));
+        }
+        tenants
+    }
+
+    pub fn with_key(&self, key: PublicKey) -> Vec<&Label> {
+        let valid = self
+            .valid
+            .iter()
+            .filter(|(_, file)| file.ports.contains(&key));
+        let broken = self
+            .broken
+            .iter()
+            .filter(|(_, text)| text.as_ref().is_some_and(|text| mentions(text, key)));
+        valid
+            .map(|(name, _)| name)
+            .chain(broken.map(|(name, _)| name))
+            .collect()
+    }
+}
+
+/// Outside a comment.
+fn mentions(text: &str, key: PublicKey) -> bool {
+    let key = key.to_string();
+    text.lines().any(|line| {
+        line.split('#')
+            .next()
+            .unwrap_or_default()
+            .to_ascii_lowercase()
+            .contains(&key)
+    })
+}
+
+/// A command's word to the running relay. It holds also for a tenant whose file or folder cannot be read.
+#[derive(Serialize, Deserialize)]
+pub struct Removal {
+    pub tenant: Label,
+    /// Absent for the whole tenant.
+    pub port: Option<PublicKey>,
+}
+
+impl Removal {
+    pub fn apply(&self, running: &mut BTreeMap<Label, TenantFile>) {
+        match (self.port, running.get_mut(&self.tenant)) {
+            (Some(key), Some(tenant)) => _ = tenant.ports.remove(&key),
+            _ => _ = running.remove(&self.tenant),
+        }
+    }
+}
+
 pub struct ConfigDir(pub PathBuf);
 
 impl ConfigDir {
@@ -116,20 +182,31 @@ impl ConfigDir {
         )
     }
 
-    pub fn tenant_file(&self, name: &Label) -> PathBuf {
-        self.0.join("tenants").join(format!("{name}.toml"))
+    /// It exists only while a command waits for the relay to reload.
+    pub fn removal_file(&self) -> PathBuf {
+        self.0.join("removal.toml")
     }
 
-    /// Reads every tenant, or fails with every fault.
-    pub fn read_tenants(&self) -> Result<BTreeMap<Label, TenantFile>> {
-        let folder = self.0.join("tenants");
+    pub fn read_removal(&self) -> Option<Removal> {
+        toml::from_str(&files::read_text(&self.removal_file()).ok()?).ok()
+    }
+
+    pub fn tenant_folder(&self) -> PathBuf {
+        self.0.join("tenants")
+    }
+
+    pub fn tenant_file(&self, name: &Label) -> PathBuf {
+        self.tenant_folder().join(format!("{name}.toml"))
+    }
+
+    /// Only the folder itself can make this fail.
+    pub fn read_tenants(&self) -> Result<TenantFiles> {
+        let folder = self.tenant_folder();
         let listing = fs::read_dir(&folder)
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let paths: BTreeSet<PathBuf> = match listing {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeSet::new(),
-            listing => listing.with_context(|| format!("cannot read {}", folder.display()))?,
-        };
-        let (mut tenants, mut faults) = (BTreeMap::new(), Vec::new());
+        let paths: BTreeSet<PathBuf> =
+            listing.with_context(|| format!("cannot read the folder {}", folder.display()))?;
+        let mut tenants = TenantFiles::default();
         for path in paths {
             let file_name = path.file_name().unwrap_or_default().to_string_lossy();
             // Editors leave hidden files and backups beside the real ones.
@@ -137,18 +214,34 @@ impl ConfigDir {
                 continue;
             }
             let name = file_name.strip_suffix(".toml").unwrap_or(&file_name);
-            let name = name
-                .parse::<Label>()
-                .with_context(|| format!("{}: rename this file", path.display()));
-            match name.and_then(|name| Ok((name, TenantFile::read(&path)?))) {
-                Ok((name, tenant)) => _ = tenants.insert(name, tenant),
-                Err(error) => faults.push(format!("{error:#}")),
+            let Ok(name) = name.parse::<Label>() else {
+                let fault = format!(
+                    "{}: rename this file to a tenant's name in lower case, or move it away",
+                    path.display()
+                );
+                tenants.faults.push(printable(&fault));
+                continue;
+            };
+            match TenantFile::read(&path) {
+                Ok(tenant) => _ = tenants.valid.insert(name, tenant),
+                Err(error) => {
+                    tenants.faults.push(printable(&format!("{error:#}")));
+                    tenants.broken.insert(
+                        name,
+                        files::read_text(&path).ok().map(|text| text.to_string()),
+                    );
+                }
             }
         }
-        if !faults.is_empty() {
-            bail!("{}", faults.join("\n"));
-        }
         Ok(tenants)
+    }
+
+    /// One command at a time changes the tenants, until the handle is dropped.
+    pub fn lock(&self) -> Result<File> {
+        let folder =
+            File::open(&self.0).with_context(|| format!("cannot open {}", self.0.display()))?;
+        folder.lock()?;
+        Ok(folder)
     }
 
     /// Marks this process as the relay that serves the folder, until the handle is dropped or the process ends.

@@ -14,6 +14,12 @@ impl Monitored for Switchboard {
     }
 
     fn measure(&self, scrape: &mut Scrape) {
+        let faults = i64::try_from(self.file_faults.lock().len()).unwrap_or(i64::MAX);
+        scrape.gauge(
+            "bad_files",
+            "Settings and tenant files that could not be applied",
+            [(Labels::new(), faults)],
+        );
         let tenants = self.status();
         let each = |value: fn(&TenantStatus) -> u64| {
             tenants

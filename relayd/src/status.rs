@@ -60,12 +60,7 @@ pub struct ClusterStatus {
 }
 
 /// A tenant's Port being away is that tenant's fault, and not the relay's.
-pub fn report(
-    key: PublicKey,
-    listen: SocketAddr,
-    switchboard: &Switchboard,
-    fault: Option<String>,
-) -> Report {
+pub fn report(key: PublicKey, listen: SocketAddr, switchboard: &Switchboard) -> Report {
     let (tenants, refused_strangers) = (switchboard.status(), switchboard.refused_strangers());
     let ports = || tenants.iter().flat_map(|tenant| &tenant.ports);
     let connected = ports().filter(|port| port.connected).count();
@@ -88,7 +83,7 @@ pub fn report(
     Report::new(
         &summary,
         connected > 0,
-        Vec::from_iter(fault),
+        switchboard.file_faults.lock().clone(),
         RelayStatus {
             key,
             listen,
@@ -131,6 +126,21 @@ pub fn show(dir: &ConfigDir, json: bool) -> Result<()> {
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
+}
+
+/// The keys that the running relay admits for a tenant, if one runs and has it.
+pub fn admitted_keys(dir: &ConfigDir, name: &Label) -> Option<Vec<PublicKey>> {
+    let tenant = running(dir)
+        .ok()?
+        .details
+        .tenants
+        .into_iter()
+        .find(|tenant| tenant.name == *name)?;
+    Some(tenant.ports.iter().map(|port| port.key).collect())
+}
+
+pub fn has_tenants(dir: &ConfigDir) -> bool {
+    running(dir).is_ok_and(|report| !report.details.tenants.is_empty())
 }
 
 fn running(dir: &ConfigDir) -> Result<Report> {

@@ -29,6 +29,8 @@ pub struct Switchboard {
     tenants: Mutex<BTreeMap<Label, Arc<Tenant>>>,
     refused_strangers: AtomicU64,
     is_draining: AtomicBool,
+    /// What was wrong with the files when they were last read.
+    pub file_faults: Mutex<Vec<String>>,
 }
 
 pub struct Tenant {
@@ -71,8 +73,8 @@ impl Switchboard {
         self.tenants.lock().get(&name.parse().ok()?).cloned()
     }
 
-    /// Applies the tenant files, and returns how many there are. Links that are still allowed are not disturbed.
-    pub fn configure(&self, files: BTreeMap<Label, TenantFile>) -> usize {
+    /// Applies the tenant files. Links that are still allowed are not disturbed.
+    pub fn configure(&self, files: BTreeMap<Label, TenantFile>) {
         let mut tenants = self.tenants.lock();
         for (_, removed) in tenants.extract_if(.., |name, _| !files.contains_key(name)) {
             removed.allow(BTreeSet::new());
@@ -105,7 +107,6 @@ impl Switchboard {
             tenant.each_clusters_streams.set(half);
             tenant.allow(file.ports);
         }
-        tenants.len()
     }
 
     /// Has brokers prefer other relays, and waits for the deliveries that are under way.

@@ -126,9 +126,18 @@ impl Kubernetes {
 
     /// Restarts the API server. The keys are PEM.
     pub fn change_keys(&self, signing: &str, published: &[&str]) -> Result<()> {
+        self.change_keys_with(signing, published, &[])
+    }
+
+    pub fn change_keys_with(
+        &self,
+        signing: &str,
+        published: &[&str],
+        first_options: &[&str],
+    ) -> Result<()> {
         fs::write(self.signing_key_file(), signing)?;
         fs::write(self.shell.folder.join("published.keys"), published.concat())?;
-        self.server.restart()?;
+        self.server.restart_with(first_options)?;
         self.server
             .wait_until("the API server", || self.api("GET", "/readyz", Value::Null))
             .map(drop)

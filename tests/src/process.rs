@@ -151,11 +151,17 @@ impl Daemon {
     }
 
     pub fn restart(&self) -> Result<()> {
+        self.restart_with(&[])
+    }
+
+    /// With these arguments before its usual ones.
+    pub fn restart_with(&self, first_arguments: &[&str]) -> Result<()> {
         self.kill();
         let log = File::options().append(true).create(true).open(&self.log)?;
         let (program, arguments) = self.command.split_first().context("no command")?;
         let mut command = tethered(program)?;
         command
+            .args(first_arguments)
             .args(arguments)
             .env_clear()
             .env("PATH", search_path()?)

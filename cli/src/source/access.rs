@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
-use cloudtaser_host::files;
+use cloudtaser_host::{files, note};
 use cloudtaser_port_config::PortConfig;
 use cloudtaser_protocol::{Label, SecretKey};
 use cloudtaser_registry::{ClusterRecord, Registry, RegistryError};
 use cloudtaser_store::{LoginError, PORT_TOKEN_LIFETIME, Store, StoreError, Token};
 
 use super::Host;
+use crate::store_options::connect;
 
 pub struct Session {
     pub store: Store,
@@ -19,11 +20,24 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn of_admin(store: Store, token: Token) -> Self {
+        Self {
+            store,
+            token,
+            port_login: None,
+        }
+    }
+
     pub fn registry(&self) -> Registry<'_> {
         Registry {
             store: &self.store,
             token: &self.token,
         }
+    }
+
+    /// `work` may be stopped and run again.
+    pub async fn locked<T>(&self, work: impl AsyncFn() -> Result<T>) -> Result<T> {
+        self.registry().locked(say_waiting_for_lock, work).await
     }
 
     /// For a command that runs longer than the Port's token lives.
@@ -37,6 +51,12 @@ impl Session {
         }
         Ok(())
     }
+}
+
+pub fn say_waiting_for_lock() {
+    note!(
+        "Waiting for another command that is changing the store. If that was stopped, its lock lapses within 30 s."
+    );
 }
 
 impl Host {
@@ -64,13 +84,29 @@ impl Host {
         Ok(record)
     }
 
+    /// For what takes access away or only shows it, which a record that cannot be read must not prevent. Returns whether
+    /// it can be read.
+    pub(super) async fn check_cluster_exists(
+        &self,
+        session: &Session,
+        name: &Label,
+    ) -> Result<bool> {
+        match self.known_cluster(session, name).await {
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(RegistryError::is_unreadable) =>
+            {
+                note!("Note: {error}.");
+                Ok(false)
+            }
+            known => known.map(|_| true),
+        }
+    }
+
     pub(super) fn as_admin(&self) -> Result<Session> {
-        let store = Store::new(&self.store.settings(self.port_config()?.as_ref())?)?;
-        Ok(Session {
-            store,
-            token: self.store.admin_token()?,
-            port_login: None,
-        })
+        let store = connect(&self.store.settings(self.port_config()?.as_ref())?)?;
+        Ok(Session::of_admin(store, self.store.admin_token()?))
     }
 
     /// For work on the registry alone, where whoever can read the Port's key needs no token.
@@ -81,7 +117,7 @@ impl Host {
         let Some(key) = port.as_ref().and_then(|port| port.read_key().ok()) else {
             return self.as_admin();
         };
-        let store = Store::new(&self.store.settings(port.as_ref())?)?;
+        let store = connect(&self.store.settings(port.as_ref())?)?;
         Ok(Session {
             token: store.login_as_port(&key).await?,
             store,
@@ -103,6 +139,11 @@ pub fn with_next_step(error: anyhow::Error) -> anyhow::Error {
         (.., Some(LoginError::ClockSkew)) => {
             return anyhow!("{error:#}.\n  Set both clocks by NTP.");
         }
+        (.., Some(LoginError::NoMount(_))) => {
+            return anyhow!(
+                "{error:#}.\n  Check BAO_ADDR and BAO_NAMESPACE. If they are right, run: cloudtaser-cli source bootstrap"
+            );
+        }
         (.., Some(_)) => {
             return anyhow!(
                 "the Port cannot log in: {error:#}.\n  Run: cloudtaser-cli source bootstrap"
@@ -118,9 +159,12 @@ pub fn with_next_step(error: anyhow::Error) -> anyhow::Error {
         StoreError::Sealed => "Run: bao operator unseal".into(),
         StoreError::Denied => "Check that the token is valid and an administrator's: bao token lookup".into(),
         StoreError::NotFound => "Check BAO_NAMESPACE, and that `cloudtaser-cli source bootstrap` has been run.".into(),
-        StoreError::RateLimited => "Try again.".into(),
+        StoreError::RateLimited | StoreError::Conflict => "Run the command again.".into(),
+        StoreError::WrongAddress(_) => "Write BAO_ADDR like https://bao.example.eu:8200".into(),
+        StoreError::NoNamespace(_) => "Check BAO_NAMESPACE against: bao namespace list".into(),
+        StoreError::OverLimit(_) => "Split it, or raise that limit.".into(),
         StoreError::Malformed | StoreError::TooLarge => "Check that BAO_ADDR is the store's address.".into(),
-        StoreError::Rejected { .. } => format!("It says: {}", fault.explanation().unwrap_or_default()),
+        StoreError::Rejected { .. } | StoreError::Failed(_) => format!("It says: {}", fault.explanation().unwrap_or_default()),
         _ => return error,
     };
     anyhow!("{error:#}.\n  {next_step}")

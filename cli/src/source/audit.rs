@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cloudtaser_audit::{Entry, Reader};
 use cloudtaser_host::note;
 use cloudtaser_host::output::counted;
+use cloudtaser_protocol::text::printable_json;
 use cloudtaser_protocol::{Label, Workload, covers};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
@@ -25,7 +26,7 @@ pub struct Arguments {
     /// Requests that named this path. '+' stands for one segment, and a final '*' for the rest
     #[arg(long)]
     path: Option<String>,
-    #[arg(long, value_parser = ["allowed", "refused"])]
+    #[arg(long, value_parser = ["allowed", "refused", "failed"])]
     result: Option<String>,
     /// The id in a wrapper's message
     #[arg(long, value_name = "ID")]
@@ -65,6 +66,9 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         ),
     };
     let (mut reader, mut out) = (Reader::new(&path), io::BufWriter::new(io::stdout()));
+    if let Some(since) = arguments.since {
+        reader.skip_until(since).map_err(unreadable)?;
+    }
     let mut none_matches = true;
     loop {
         let mut damaged = 0;
@@ -75,9 +79,11 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
             };
             none_matches = false;
             let written = match arguments.json {
-                true => out
-                    .write_all(line.trim_ascii_end())
-                    .and_then(|()| writeln!(out)),
+                true => writeln!(
+                    out,
+                    "{}",
+                    printable_json(String::from_utf8_lossy(&line).trim_end())
+                ),
                 false => writeln!(out, "{:.3} {entry}", entry.time),
             };
             if reader_has_gone(written)? {

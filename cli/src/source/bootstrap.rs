@@ -8,9 +8,10 @@ use cloudtaser_host::{files, keys, say, stamp};
 use cloudtaser_port_config::{PortConfig, StoreConfig};
 use cloudtaser_protocol::text::{shell_word, tidy_lines};
 use cloudtaser_protocol::{PublicKey, REGISTRY_MOUNT, Roster};
-use cloudtaser_registry::Registry;
-use cloudtaser_store::{AUTH_MOUNT, Settings, Store};
 
+use cloudtaser_store::{AUTH_MOUNT, Settings};
+
+use super::access::Session;
 use super::{Host, ports};
 use crate::store_options;
 
@@ -47,21 +48,18 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
             place(&settings.address, &settings.namespace)
         );
     }
-    let store = Store::new(&settings)?;
-    let admin = host.store.admin_token()?;
+    let session = Session::of_admin(
+        store_options::connect(&settings)?,
+        host.store.admin_token()?,
+    );
+    let Session { store, token, .. } = &session;
     let config = port_config(host, before.as_ref(), &settings, arguments)?;
+    config.check_files()?;
 
     // The settings come last, so that a Port never starts from ones that the store does not back.
-    store.prepare(&admin).await?;
+    store.prepare(token).await?;
     let key = keys::ensure(&config.resolve(&config.key_file))?;
-    let roster = ports::enrol(
-        Registry {
-            store: &store,
-            token: &admin,
-        },
-        key.public(),
-    )
-    .await?;
+    let roster = ports::enrol(&session, key.public()).await?;
     store.revoke(&store.login_as_port(&key).await?).await?;
     let new_ca = save_ca(&config, &settings)?;
     let changed = before.as_ref() != Some(&config);

@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use clap::Subcommand;
 use cloudtaser_host::output::{say_json, say_table};
 use cloudtaser_host::{note, say};
-use cloudtaser_protocol::text::trim;
-use cloudtaser_protocol::{Label, signing_keys};
-use cloudtaser_registry::ClusterRecord;
+use cloudtaser_protocol::Label;
+use cloudtaser_protocol::text::{printable, trim};
+use cloudtaser_registry::{ClusterRecord, Memory, RecordName};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -26,7 +26,7 @@ pub enum Command {
     Resume { name: Label },
     /// Forget a cluster's key and end its leases. Only a new introduction lets it back in
     Revoke { name: Label },
-    /// Trust the token-signing keys that a cluster has offered
+    /// Trust the token-signing keys and the issuer that a cluster has offered
     Approve {
         name: Label,
         /// Only if they are these, as the cluster's CloudTaserLink shows them. Whoever has its key can offer others
@@ -38,7 +38,7 @@ pub enum Command {
 #[derive(Serialize)]
 struct Listed {
     name: Label,
-    /// `introduced`, `suspended`, `waiting`, `revoked` or `expired`.
+    /// `introduced`, `suspended`, `waiting`, `revoked`, `expired` or `unreadable`.
     state: &'static str,
     fingerprint: Option<String>,
     issuer: Option<String>,
@@ -54,10 +54,15 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
     match command {
         Command::List { json } => list(host, json).await?,
         Command::Suspend { name } => {
-            change(host, &name, |record| {
-                _ = record.suspended_at.get_or_insert(now)
-            })
-            .await?;
+            let session = host.as_port_or_admin().await?;
+            if host.check_cluster_exists(&session, &name).await? {
+                session
+                    .registry()
+                    .update_cluster(&name, |record| record.suspend(now))
+                    .await?;
+            } else {
+                session.registry().suspend_unreadable(&name, now).await?;
+            }
             say!(
                 "{name} is suspended. Within 5 s no Port gives it anything, and its leases are no longer renewed."
             );
@@ -68,12 +73,12 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
         }
         Command::Resume { name } => {
             match change(host, &name, |record| {
-                (record.suspended_at.take(), record.cluster.is_some())
+                (record.resume(now), record.cluster.is_some())
             })
             .await?
             {
-                (Some(_), true) => say!("{name} is resumed. Its pods reconnect by themselves."),
-                (None, true) => say!("{name} is not suspended."),
+                (true, true) => say!("{name} is resumed. Its pods reconnect by themselves."),
+                (false, true) => say!("{name} is not suspended."),
                 (_, false) => say!(
                     "{name} is not suspended, and has no key. Next:\n  {}",
                     host.command(&format!("introduce {name}"))
@@ -86,21 +91,41 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
             })
             .await??
             {
-                Some(fingerprint) => say!(
-                    "{name} now has the signing keys with fingerprint {fingerprint}, which its CloudTaserLink must show too."
+                Some((fingerprint, issuer)) => say!(
+                    "{name} now has the issuer {} and the signing keys with fingerprint {fingerprint}, which its CloudTaserLink must show too.",
+                    printable(&issuer)
                 ),
                 None => say!("No signing keys of {name} are waiting."),
             }
         }
         Command::Revoke { name } => {
-            let already = if change(host, &name, |record| record.revoke(now)).await? {
-                ""
+            let session = host.as_port_or_admin().await?;
+            let registry = session.registry();
+            let (had_a_way_in, is_suspended) = if host.check_cluster_exists(&session, &name).await?
+            {
+                registry
+                    .update_cluster(&name, |record| {
+                        (record.revoke(now), record.suspended_at.is_some())
+                    })
+                    .await?
             } else {
-                "already "
+                let revoke = |record: &mut ClusterRecord| {
+                    record.revoke_whatever_it_had(now);
+                    (true, record.suspended_at.is_some())
+                };
+                note!("It is replaced by the record of a revoked cluster.");
+                registry.rewrite_cluster(&name, revoke).await?
             };
+            let already = if had_a_way_in { "" } else { "already " };
             say!(
                 "{name} is {already}revoked. Within 5 s the Ports end the leases that they renew for it, and others lapse."
             );
+            if is_suspended {
+                say!(
+                    "The name also stays suspended, until: {}",
+                    host.command(&format!("clusters resume {name}"))
+                );
+            }
             say!(
                 "\nIts apps keep what they were given, so change those secrets if it is in the wrong hands. They are in:"
             );
@@ -114,31 +139,36 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
     Ok(())
 }
 
+/// Returns the fingerprint and the issuer, if anything waited.
 fn approve(
     record: &mut ClusterRecord,
     expected: Option<&str>,
     now: Timestamp,
-) -> Result<Option<String>> {
+) -> Result<Option<(String, String)>> {
     let Some(cluster) = &mut record.cluster else {
         return Ok(None);
     };
-    let Some(waiting) = cluster
-        .pending_keys
-        .as_deref()
-        .map(signing_keys::fingerprint)
-    else {
+    let fingerprints = cluster.pending_fingerprints();
+    let (Some(keys), Some(waiting)) = (cluster.pending_keys.clone(), fingerprints.first()) else {
         return Ok(None);
     };
+    let issuer = cluster
+        .pending_issuer
+        .as_ref()
+        .unwrap_or(&cluster.identity.issuer)
+        .clone();
+    let named = expected.map_or_else(
+        || waiting.clone(),
+        |expected| trim(expected).to_ascii_lowercase(),
+    );
     ensure!(
-        expected.is_none_or(|expected| trim(expected).eq_ignore_ascii_case(&waiting)),
-        "the keys that wait have the fingerprint {waiting}, so nothing was changed.\n  \
-         Look at the CloudTaserLink again. If it still differs, someone else has the cluster key."
+        fingerprints.contains(&named),
+        "the keys that wait have the fingerprint {waiting} and the issuer {}, so nothing was changed.\n  \
+         Look at the CloudTaserLink again. If it still differs, someone else has the cluster key.",
+        printable(&issuer)
     );
-    (cluster.identity.signing_keys, cluster.keys_proved_at) = (
-        cluster.pending_keys.take().unwrap_or_default(),
-        now.as_second(),
-    );
-    Ok(Some(waiting))
+    cluster.take_keys(&keys, &issuer, now.as_second());
+    Ok(Some((named, issuer)))
 }
 
 async fn change<R>(
@@ -152,11 +182,18 @@ async fn change<R>(
 }
 
 async fn list(host: &Host, json: bool) -> Result<()> {
-    let snapshot = host.as_port_or_admin().await?.registry().snapshot().await?;
-    snapshot
-        .unreadable
-        .iter()
-        .for_each(|fault| note!("Not listed: {fault}."));
+    let session = host.as_port_or_admin().await?;
+    let mut snapshot = session
+        .registry()
+        .mirror(Memory::default())
+        .await?
+        .snapshot();
+    for (name, fault) in &snapshot.unreadable {
+        note!("Note: {fault}.");
+        if let RecordName::Cluster(name) = name {
+            snapshot.clusters.entry(name.clone()).or_default();
+        }
+    }
     let seen = host
         .running_port()
         .map(|port| port.details.clusters)
@@ -173,10 +210,16 @@ async fn list(host: &Host, json: bool) -> Result<()> {
             .map(|cluster| cluster.identity.key.fingerprint());
         listed.push(Listed {
             state: match (&cluster, token_expires_at) {
+                _ if snapshot
+                    .unreadable
+                    .contains_key(&RecordName::Cluster(name.clone())) =>
+                {
+                    "unreadable"
+                }
+                (None, None) if record.revocation.is_some() => "revoked",
                 _ if record.suspended_at.is_some() => "suspended",
                 (Some(_), _) => "introduced",
                 (None, Some(_)) => "waiting",
-                (None, None) if record.revocation.is_some() => "revoked",
                 (None, None) => "expired",
             },
             connected: seen

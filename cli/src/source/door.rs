@@ -1,11 +1,57 @@
 //! Making a grant, for `source grant` and for a plan.
 
 use anyhow::{Result, bail, ensure};
-use cloudtaser_protocol::{AuthPath, Label, PathPattern, SHARED_ROLE_PREFIX};
-use cloudtaser_registry::{ClusterRecord, SharedGrant};
-use cloudtaser_store::{Grant, GrantOutcome, StoreError};
+use cloudtaser_host::note;
+use cloudtaser_protocol::text::printable;
+use cloudtaser_protocol::{AuthPath, Label, PathPattern};
+use cloudtaser_registry::{ClusterRecord, SharedGrant, Stage, Withdrawn, with_lock};
+use cloudtaser_store::{Grant, GrantPlan, SideEffect, StoreError};
 
-use super::access::Session;
+use super::access::{Session, say_waiting_for_lock};
+use crate::confirm::confirmed;
+
+/// The side effects that the administrator has agreed to.
+pub enum Consent {
+    Any,
+    Only(Vec<String>),
+}
+
+impl Consent {
+    /// Shows the side effects, if there are any, and asks.
+    pub fn ask(side_effects: Vec<String>, yes: bool) -> Result<Self> {
+        if !side_effects.is_empty() {
+            show_side_effects(&side_effects);
+            ensure!(
+                yes || confirmed("give that too")?,
+                "nothing was granted.\n  To give only what you named, use another --role. To give that too, pass --yes."
+            );
+        }
+        Ok(if yes {
+            Self::Any
+        } else {
+            Self::Only(side_effects)
+        })
+    }
+
+    fn check(&self, side_effects: &[String]) -> Result<()> {
+        if let Self::Only(agreed) = self
+            && let Some(new) = side_effects.iter().find(|effect| !agreed.contains(effect))
+        {
+            bail!(
+                "the role has changed meanwhile, and now {}. Nothing was granted. Run the command again",
+                printable(new)
+            );
+        }
+        Ok(())
+    }
+}
+
+pub fn show_side_effects(side_effects: &[String]) {
+    note!("This gives more than it names:");
+    for effect in side_effects {
+        note!("  {}", printable(effect));
+    }
+}
 
 /// Where a cluster's workloads log in.
 pub enum Door {
@@ -39,57 +85,152 @@ impl Door {
         Ok(Self::Direct(wanted))
     }
 
-    pub async fn grant(&self, session: &Session, grant: &Grant<'_>) -> Result<GrantOutcome> {
+    /// What the grant would give without naming it, as sentences.
+    pub async fn side_effects(&self, session: &Session, grant: &Grant<'_>) -> Result<Vec<String>> {
+        Ok(self.plan(session, grant).await?.1)
+    }
+
+    /// It is planned again under the lock, since another command may have come first.
+    pub async fn grant(
+        &self,
+        session: &Session,
+        grant: &Grant<'_>,
+        consent: &Consent,
+    ) -> Result<GrantPlan> {
         let Session { store, token, .. } = session;
-        if let Self::Direct(mount) = self {
-            return Ok(store.grant_directly(token, mount, grant).await?);
-        }
-        let grant_and_note = async {
-            // Read under the lock, since a removal may have come first.
-            check_no_return(&session.registry().cluster(grant.cluster).await?, grant)?;
-            let (granted, role) = (store.grant(token, grant).await?, grant.role.to_string());
-            if role.starts_with(SHARED_ROLE_PREFIX) {
-                let note = SharedGrant {
-                    workloads: granted.workloads.clone(),
-                    paths: granted.paths.clone(),
-                };
-                let noted = |record: &mut ClusterRecord| {
-                    _ = record.shared_grants.insert(role.clone(), note.clone())
-                };
-                session
-                    .registry()
-                    .update_cluster(grant.cluster, noted)
-                    .await?;
+        let work = async || {
+            let (plan, side_effects) = self.plan(session, grant).await?;
+            consent.check(&side_effects)?;
+            match self {
+                Self::Direct(_) => store.apply_grant(token, &plan).await?,
+                Self::Port(_) => apply_and_record(session, grant, &plan).await?,
             }
-            anyhow::Ok(granted)
+            Ok(plan)
         };
-        session.registry().locked(grant_and_note).await?
+        match self {
+            Self::Port(_) => session.locked(work).await,
+            Self::Direct(_) => {
+                let take = async |held_for| Ok(store.try_direct_lock(token, held_for).await?);
+                let release = async |lock| store.release_direct_lock(token, lock).await;
+                with_lock(take, release, say_waiting_for_lock, work).await
+            }
+        }
+    }
+
+    async fn plan(&self, session: &Session, grant: &Grant<'_>) -> Result<(GrantPlan, Vec<String>)> {
+        let plan = match self {
+            Self::Direct(mount) => {
+                session
+                    .store
+                    .plan_direct_grant(&session.token, mount, grant)
+                    .await?
+            }
+            Self::Port(_) => session.store.plan_grant(&session.token, grant).await?,
+        };
+        let in_words = |effect| match effect {
+            SideEffect::PathForNewcomer { workload, path } => format!(
+                "{workload} would also read {path}, which the role {} has",
+                grant.role
+            ),
+            SideEffect::PolicyForNewcomer { workload, policy } => {
+                format!("{workload} would also read whatever the policy {policy} allows")
+            }
+            SideEffect::PathForMember { workload, path } => format!(
+                "{workload}, which shares the role {}, would also read {path}",
+                grant.role
+            ),
+            SideEffect::ImagesForMember { workload } => format!(
+                "{workload}, which shares the role {}, could also use the new images",
+                grant.role
+            ),
+        };
+        let mut side_effects = Vec::from_iter(plan.side_effects(grant).into_iter().map(in_words));
+        if matches!(self, Self::Port(_)) {
+            side_effects.extend(bypassed_demands(session, grant, &plan).await?);
+        }
+        Ok((plan, side_effects))
     }
 }
 
-/// One who was taken out of a list would get all of its role's paths back.
-fn check_no_return(record: &ClusterRecord, grant: &Grant<'_>) -> Result<()> {
-    let Some(shared) = record.shared_grants.get(&grant.role.to_string()) else {
-        return Ok(());
+/// A refusal can suggest a role beside the workload's own, and cannot know all that the own one demands.
+async fn bypassed_demands(
+    session: &Session,
+    grant: &Grant<'_>,
+    plan: &GrantPlan,
+) -> Result<Option<String>> {
+    let (true, Some(workload)) = (grant.role.is_shared(), grant.grantees.only()) else {
+        return Ok(None);
     };
-    let returning = grant
-        .grantees
-        .patterns()
-        .into_iter()
-        .find(|it| !shared.workloads.contains(it));
-    match returning.zip(
-        shared
-            .paths
-            .iter()
-            .find(|path| !grant.paths.iter().any(|it| it.as_str() == *path)),
-    ) {
-        Some((workload, path)) => {
-            bail!(
-                "that would give {workload} {path} again. Name that path too, or grant to another list"
-            )
-        }
-        None => Ok(()),
+    let own = session
+        .store
+        .grant_under(&session.token, grant.cluster, &workload.default_role())
+        .await?;
+    let Some(own) = own else { return Ok(None) };
+    let new = &plan.after.demands;
+    let is_laxer = own.demands.require_enforced && !new.require_enforced
+        || !own.demands.images.is_empty() && new.images.is_empty();
+    if !is_laxer || !grant.paths.iter().any(|path| own.may_read(path.as_str())) {
+        return Ok(None);
     }
+    Ok(Some(format!(
+        "{workload} would read without what its own role demands ({})",
+        own.demands
+    )))
+}
+
+async fn apply_and_record(session: &Session, grant: &Grant<'_>, plan: &GrantPlan) -> Result<()> {
+    let registry = session.registry();
+    let Grant { cluster, role, .. } = *grant;
+    // A note gives nothing, so it goes first: a role without one would be a stray.
+    if role.is_shared() {
+        let note = SharedGrant {
+            workloads: plan.after.workloads.clone(),
+            paths: plan.after.paths.clone(),
+        };
+        registry
+            .note_shared_grant(cluster, role, Some(&note))
+            .await?;
+    }
+    let demands = Withdrawn::Demands {
+        cluster: cluster.clone(),
+        role: role.clone(),
+        demands: plan.after.demands.clone(),
+    };
+    let mut given_again = Vec::new();
+    let mut begun = Vec::new();
+    match &plan.before {
+        None => given_again.push(demands),
+        Some(before) if before.demands != plan.after.demands => {
+            begun = registry.begin_withdrawing(&[demands]).await?
+        }
+        // The same command may have been stopped before.
+        Some(_) => begun.extend(
+            registry
+                .withdrawal(&demands)
+                .await?
+                .filter(|row| row.what == demands),
+        ),
+    }
+
+    session.store.apply_grant(&session.token, plan).await?;
+
+    registry.set_stage(&begun, Stage::Done).await?;
+    for workload in grant.grantees.patterns() {
+        given_again.push(Withdrawn::Workload {
+            cluster: cluster.clone(),
+            role: role.clone(),
+            workload,
+        });
+    }
+    for path in grant.paths {
+        given_again.push(Withdrawn::Path {
+            cluster: cluster.clone(),
+            role: role.clone(),
+            path: path.to_string(),
+            kept: Vec::new(),
+        });
+    }
+    Ok(registry.lift(&given_again).await?)
 }
 
 /// A grant that no read could ever use is a mistake to report now.

@@ -1,15 +1,15 @@
 //! `source grant`
 
 use anyhow::{Result, ensure};
-use cloudtaser_host::say;
+use cloudtaser_host::{note, say};
 use cloudtaser_kube_api::annotations::{INJECT, ROLE, SECRET_PATHS};
-use cloudtaser_protocol::text::trim;
-use cloudtaser_protocol::{AuthPath, Grantees, Label, PathPattern, RoleName, SHARED_ROLE_PREFIX};
+use cloudtaser_protocol::text::{printable, trim};
+use cloudtaser_protocol::{AuthPath, Grantees, Label, PathPattern, RoleName, is_pattern};
 use cloudtaser_store::Grant;
 use serde_json::json;
 
 use super::Host;
-use super::door::{Door, check_mount};
+use super::door::{Consent, Door, check_mount};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -40,6 +40,9 @@ pub struct Arguments {
     /// As given to `target connect` [default: kubernetes/CLUSTER, or kubernetes if the store has no other]
     #[arg(long, requires = "direct", value_name = "PATH")]
     auth_path: Option<AuthPath>,
+    /// Do not ask where a role that others share makes this give more than it names
+    #[arg(long, short)]
+    yes: bool,
 }
 
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
@@ -53,6 +56,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         token_period,
         direct,
         auth_path,
+        yes,
     } = arguments;
     ensure!(
         !direct || role.is_some() || workload.only().is_some(),
@@ -66,6 +70,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     };
     for path in &paths {
         check_mount(&session, path).await?;
+        explain_wildcards(path);
     }
     let grant = Grant {
         cluster: &cluster,
@@ -76,7 +81,9 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         images: &images,
         token_period,
     };
-    let granted = door.grant(&session, &grant).await?;
+    let consent = Consent::ask(door.side_effects(&session, &grant).await?, yes)?;
+    let plan = door.grant(&session, &grant, &consent).await?;
+    let granted = &plan.after;
 
     let known_as = match &door {
         Door::Direct(_) => "direct mode".into(),
@@ -87,15 +94,16 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     };
     say!(
         "{workload} in {cluster} ({known_as}) may read, under the store role {}:",
-        granted.store_role
+        plan.store_role
     );
     for path in &granted.paths {
-        say!("  {path}");
+        say!("  {}", printable(path));
     }
     if granted.demands.require_enforced || !granted.demands.images.is_empty() {
         say!("Only if: {}", granted.demands);
     }
-    if role.to_string().starts_with(SHARED_ROLE_PREFIX) {
+    let is_used_unasked = role.is_shared() && !direct;
+    if is_used_unasked {
         say!("Within 5 s the Ports use it for these paths, beside each workload's own role.");
     }
     if granted.workloads != workload.patterns() {
@@ -104,10 +112,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
             granted.workloads.join(", ")
         );
     }
-    let example = paths
-        .iter()
-        .map(|path| path.as_str().replace("/+", "/NAME").replace('*', "NAME"))
-        .collect::<Vec<_>>();
+    let example = Vec::from_iter(paths.iter().map(example_of));
     let namespace =
         Vec::from_iter(workload.namespaces.iter().map(|it| it.replace('*', "NAME"))).join(" ");
     say!(
@@ -117,10 +122,31 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         "Then annotate the pod template:\n  {INJECT}: \"true\"\n  {SECRET_PATHS}: {}",
         json!(example.join(","))
     );
-    if role != workload.default_role() {
+    if role != workload.default_role() && !is_used_unasked {
         say!("  {ROLE}: \"{role}\"");
     }
     Ok(())
+}
+
+/// A secret's name can have `*` and `+` in it, and a policy has no way to escape them.
+fn explain_wildcards(path: &PathPattern) {
+    if is_pattern(path.as_str()) {
+        note!("The store takes {path} as a pattern, so it covers every path that matches.");
+    }
+    if path.as_str().trim_end_matches('*').contains('*') {
+        note!("In {path}, a '*' that is not at the end is no wildcard, but part of the name.");
+    }
+}
+
+fn example_of(path: &PathPattern) -> String {
+    let segments = path
+        .as_str()
+        .split('/')
+        .map(|segment| if segment == "+" { "NAME" } else { segment });
+    let example = Vec::from_iter(segments).join("/");
+    example
+        .strip_suffix('*')
+        .map_or_else(|| example.clone(), |stem| format!("{stem}NAME"))
 }
 
 fn token_period(text: &str) -> Result<u64> {
@@ -133,11 +159,9 @@ fn token_period(text: &str) -> Result<u64> {
 }
 
 fn image(text: &str) -> Result<String> {
-    let (image, is_allowed) = (trim(text), |c: char| {
-        c.is_ascii_alphanumeric() || "._-/:@[]*".contains(c)
-    });
+    let image = trim(text);
     ensure!(
-        !image.is_empty() && image.len() <= 512 && image.chars().all(is_allowed),
+        cloudtaser_protocol::image::is_grantable(image),
         "write it like example/web:4 or example/web@sha256:…"
     );
     Ok(image.into())

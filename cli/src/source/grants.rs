@@ -1,18 +1,21 @@
 //! `source grants list|remove`
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
-use cloudtaser_host::output::{say_json, say_table};
+use cloudtaser_host::output::{counted, say_json, say_table};
 use cloudtaser_host::say;
 use cloudtaser_protocol::{
-    Grantees, Label, PathPattern, RoleName, SHARED_ROLE_PREFIX, SecretPath, Workload,
+    Grantees, Label, PathPattern, RoleName, SecretPath, Workload, wildmatch,
 };
-use cloudtaser_registry::SharedGrant;
-use cloudtaser_store::Granted;
+use cloudtaser_registry::{Withdrawal, Withdrawn};
+use cloudtaser_store::{Demands, Granted};
 use serde::Serialize;
 
 use super::Host;
 use super::access::Session;
+use super::withdraw::{EndedLeases, RoleRemoval, removals_from};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,7 +32,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Take paths from a service account or, with no PATH, all that it has. Running apps keep what they were given
+    /// Take paths from a service account or, with no PATH, all that it has, and revoke their leases. Running apps keep
+    /// the other values that they were given
     Remove(Removal),
 }
 
@@ -56,6 +60,7 @@ struct Outcome {
     removed: Vec<Granted>,
     /// The roles that still admit the workload.
     remaining: Vec<Granted>,
+    revoked_leases: usize,
 }
 
 pub async fn run(host: &Host, command: Command) -> Result<()> {
@@ -68,7 +73,7 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
             json,
         } => {
             if let Some(cluster) = &cluster {
-                host.known_cluster(&session, cluster).await?;
+                host.check_cluster_exists(&session, cluster).await?;
             }
             // `bao kv` spells a path without its data/, and "nobody" would be the wrong answer to that.
             if let Some(path) = &path
@@ -78,15 +83,16 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
                     .check(path.as_str())
                     .map_err(|error| anyhow::anyhow!("{path} is never delivered: {error}"))?;
             }
+            let workload = workload.map(|workload| workload.to_string());
+            let admits = |patterns: &[String]| {
+                workload.as_ref().is_none_or(|workload| {
+                    patterns.iter().any(|pattern| wildmatch(pattern, workload))
+                })
+            };
             let mut grants = session
                 .store
-                .grants(&session.token, cluster.as_ref())
+                .grants(&session.token, cluster.as_ref(), admits)
                 .await?;
-            grants.retain(|grant| {
-                workload
-                    .as_ref()
-                    .is_none_or(|workload| grant.admits(&workload.to_string()))
-            });
             grants.retain(|grant| {
                 path.as_ref()
                     .is_none_or(|path| grant.may_read(path.as_str()))
@@ -97,130 +103,197 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
             show(&grants, "No grant matches. `source grant` makes one.");
         }
         Command::Remove(removal) => {
-            host.known_cluster(&session, &removal.cluster).await?;
-            let outcome = session
-                .registry()
-                .locked(remove(&session, &removal))
-                .await??;
+            host.check_cluster_exists(&session, &removal.cluster)
+                .await?;
+            let (outcome, leases) = remove(&session, &removal).await?;
             if removal.json {
-                return say_json(&outcome);
+                say_json(&outcome)?;
+            } else {
+                say!("Removed:");
+                show(&outcome.removed, "nothing.");
+                say!("\nRevoked {}.", counted(leases.revoked, "lease"));
+                say!("\n{} can still read:", removal.workload);
+                show(&outcome.remaining, "nothing.");
             }
-            say!("Removed:");
-            show(&outcome.removed, "nothing.");
-            say!("\n{} can still read:", removal.workload);
-            show(&outcome.remaining, "nothing.");
+            leases.check()?;
         }
     }
     Ok(())
 }
 
-async fn remove(session: &Session, removal: &Removal) -> Result<Outcome> {
-    let (
-        Removal {
-            cluster,
-            workload,
-            paths,
-            role,
-            ..
-        },
-        Session { store, token, .. },
-    ) = (removal, session);
-    // Undoing a list takes no private grant from its members.
-    let role = role
-        .clone()
-        .or_else(|| workload.only().is_none().then(|| workload.default_role()));
-    let (name, patterns) = (workload.to_string(), workload.patterns());
-    let names_one = |grant: &Granted| {
-        patterns
+async fn remove(session: &Session, removal: &Removal) -> Result<(Outcome, EndedLeases)> {
+    let cluster = &removal.cluster;
+    let patterns = removal.workload.patterns();
+    let admits_one = |workloads: &[String]| {
+        workloads
             .iter()
-            .any(|pattern| grant.workloads.contains(pattern))
+            .any(|wide| patterns.iter().any(|pattern| wildmatch(wide, pattern)))
     };
-    let mut grants = store.grants(token, Some(cluster)).await?;
-    grants.retain(|grant| {
-        names_one(grant) && role.as_ref().is_none_or(|it| it.to_string() == grant.role)
-    });
-    // A slip of the finger must not pass for a revocation.
-    let only = workload
-        .only()
-        .map(|only| format!(" --workload {only}"))
-        .unwrap_or_default();
-    let see =
-        format!("Nothing was changed. See: cloudtaser-cli source grants list {cluster}{only}");
-    ensure!(
-        !grants.is_empty(),
-        "no such grant names {name} in {cluster}. {see}"
-    );
-    if let Some(path) = paths.iter().find(|path| {
-        !grants
-            .iter()
-            .any(|grant| grant.paths.contains(&path.to_string()))
-    }) {
-        bail!("no policy that `source grant` wrote gives {name} {path}, spelt that way. {see}");
-    }
-    grants.retain(|grant| {
-        paths.is_empty()
-            || paths
-                .iter()
-                .any(|path| grant.paths.contains(&path.to_string()))
-    });
-    let has_others = |grant: &&Granted| grant.workloads.iter().any(|it| !patterns.contains(it));
-    if let Some(shared) = grants
-        .iter()
-        .find(has_others)
-        .filter(|_| !paths.is_empty() && role.is_none())
-    {
-        bail!(
-            "{} share the role {role}, and all would lose the path, so nothing was changed. To go ahead, add --role {role}",
-            shared.workloads.join(", "),
-            role = shared.role
-        );
-    }
+    let mut remaining = session
+        .store
+        .grants(&session.token, Some(cluster), admits_one)
+        .await?;
+    let begun = session.registry().begun_withdrawals().await?;
+
     let mut removed = Vec::new();
-    for grant in grants {
-        if paths.is_empty() {
-            let workloads = Vec::from_iter(
-                patterns
-                    .iter()
-                    .filter(|it| grant.workloads.contains(it))
-                    .cloned(),
-            );
-            for workload in &workloads {
-                store
-                    .remove_workload(token, cluster, &grant, workload)
-                    .await?;
-            }
-            removed.push(Granted { workloads, ..grant });
+    let mut leases = EndedLeases::default();
+    for role in removal.roles(&remaining, &begun)? {
+        let outcome = RoleRemoval {
+            session,
+            cluster,
+            role: &role,
+        }
+        .run(removal.wanted(), &removals_from(&begun, cluster, &role))
+        .await?;
+        let before = remaining
+            .extract_if(.., |grant| grant.role == role.as_str())
+            .last();
+        remaining.extend(
+            outcome
+                .remaining
+                .filter(|grant| admits_one(&grant.workloads)),
+        );
+        leases.add(outcome.leases);
+        if outcome.lost.is_empty() {
+            continue;
+        }
+        let mut taken = before.unwrap_or_else(|| Granted {
+            cluster: cluster.to_string(),
+            role: role.to_string(),
+            workloads: outcome.lost.workloads.clone(),
+            paths: outcome.lost.paths.clone(),
+            denied_paths: Vec::new(),
+            other_policies: Vec::new(),
+            demands: Demands::default(),
+        });
+        if removal.paths.is_empty() {
+            taken.workloads = outcome.lost.workloads;
         } else {
-            let paths = store.remove_paths(token, &grant, paths).await?;
-            removed.push(Granted {
-                paths,
+            taken = Granted {
+                paths: outcome.lost.paths,
                 denied_paths: Vec::new(),
                 other_policies: Vec::new(),
-                ..grant
-            });
+                ..taken
+            };
+        }
+        removed.push(taken);
+    }
+    ensure!(
+        !removed.is_empty(),
+        "nothing was removed: another command came first, or another tool's role or policy gives that. {}",
+        removal.where_to_look()
+    );
+    Ok((
+        Outcome {
+            removed,
+            remaining,
+            revoked_leases: leases.revoked,
+        },
+        leases,
+    ))
+}
+
+impl Removal {
+    fn wanted(&self) -> cloudtaser_store::Removal {
+        cloudtaser_store::Removal {
+            workloads: if self.paths.is_empty() {
+                self.workload.patterns()
+            } else {
+                Vec::new()
+            },
+            paths: self.paths.iter().map(ToString::to_string).collect(),
         }
     }
-    let mut remaining = store.grants(token, Some(cluster)).await?;
-    let shared = remaining
-        .iter()
-        .filter(|grant| grant.role.starts_with(SHARED_ROLE_PREFIX));
-    let notes = shared.map(|it| {
-        (
-            it.role.clone(),
-            SharedGrant {
-                workloads: it.workloads.clone(),
-                paths: it.paths.clone(),
-            },
+
+    /// Those to change, and those in which a command like this one was stopped. A slip of the finger must not pass for
+    /// a revocation.
+    fn roles(&self, grants: &[Granted], begun: &[Withdrawal]) -> Result<BTreeSet<RoleName>> {
+        let Self {
+            cluster, workload, ..
+        } = self;
+        let patterns = workload.patterns();
+        // Undoing a list takes no private grant from its members.
+        let only_role = self
+            .role
+            .clone()
+            .or_else(|| workload.only().is_none().then(|| workload.default_role()));
+        let mut roles = BTreeSet::new();
+        for grant in grants.iter().filter(|grant| {
+            patterns
+                .iter()
+                .any(|pattern| grant.workloads.contains(pattern))
+        }) {
+            roles.insert(grant.role.parse::<RoleName>()?);
+        }
+        for row in begun {
+            if let Withdrawn::Workload {
+                cluster: of,
+                role,
+                workload,
+            } = &row.what
+                && of == cluster
+                && patterns.contains(workload)
+            {
+                roles.insert(role.clone());
+            }
+        }
+        roles.retain(|role| only_role.as_ref().is_none_or(|only| only == role));
+        let see = format!("Nothing was changed. {}", self.where_to_look());
+        ensure!(
+            !roles.is_empty(),
+            "no such grant names {workload} in {cluster}. {see}"
+        );
+        if self.paths.is_empty() {
+            return Ok(roles);
+        }
+
+        let grant_of = |role: &RoleName| grants.iter().find(|grant| grant.role == role.as_str());
+        let has = |role: &RoleName, wanted: &PathPattern| {
+            let is_unfinished = |row: &Withdrawal| matches!(&row.what, Withdrawn::Path { path, .. } if path == wanted.as_str());
+            grant_of(role).is_some_and(|grant| grant.paths.contains(&wanted.to_string()))
+                || removals_from(begun, cluster, role)
+                    .iter()
+                    .any(is_unfinished)
+        };
+        if let Some(path) = self
+            .paths
+            .iter()
+            .find(|path| !roles.iter().any(|role| has(role, path)))
+        {
+            bail!(
+                "no policy that `source grant` wrote gives {workload} {path}, spelt that way. {see}"
+            );
+        }
+        roles.retain(|role| self.paths.iter().any(|path| has(role, path)));
+        let has_others = |grant: &&Granted| {
+            grant
+                .workloads
+                .iter()
+                .any(|member| !patterns.contains(member))
+        };
+        if only_role.is_none()
+            && let Some(shared) = roles.iter().filter_map(grant_of).find(has_others)
+        {
+            bail!(
+                "{} share the role {role}, and all would lose the path, so nothing was changed. To go ahead, add --role {role}",
+                shared.workloads.join(", "),
+                role = shared.role
+            );
+        }
+        Ok(roles)
+    }
+
+    fn where_to_look(&self) -> String {
+        let only = self
+            .workload
+            .only()
+            .map(|only| format!(" --workload {only}"))
+            .unwrap_or_default();
+        format!(
+            "See: cloudtaser-cli source grants list {}{only}",
+            self.cluster
         )
-    });
-    session
-        .registry()
-        .update_cluster(cluster, |record| {
-            record.shared_grants = notes.clone().collect()
-        })
-        .await?;
-    remaining.retain(|grant| patterns.iter().any(|pattern| grant.admits(pattern)));
-    Ok(Outcome { removed, remaining })
+    }
 }
 
 fn show(grants: &[Granted], if_none: &str) {

@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal};
 use anyhow::{Context, Result, ensure};
 use cloudtaser_host::files;
 use cloudtaser_protocol::Secret;
+
 use cloudtaser_store::{Imported, ReadError, StoreError};
 
 use super::Host;
@@ -65,14 +66,22 @@ pub async fn run(host: &Host, Arguments { file, json }: Arguments) -> Result<()>
                     "Choose another path in the plan, or see which are right with `bao kv get`.",
                 ),
                 Err(
-                    error @ (ReadError::NeedsData(_)
-                    | ReadError::Store(StoreError::Denied | StoreError::Foreign(_))),
+                    error @ (ReadError::NeedsData(_) | ReadError::Reserved(_) | ReadError::Store(StoreError::Denied | StoreError::Foreign(_))),
                 ) => Check::failed(
                     path,
                     error,
                     "Check the token, and the plan's path against: bao secrets list",
                 ),
-                Err(ReadError::Store(error)) => {
+                Err(ReadError::Store(error @ StoreError::OverLimit(_))) => Check::failed(
+                path,
+                format!("{name} was not copied: {error}"),
+                "Split the Secret, or raise that limit. Otherwise delete its workloads from the plan.",
+            ),
+            // The store serves, so the other Secrets can still be copied.
+            Err(ReadError::Store(error @ (StoreError::Rejected { .. } | StoreError::Failed(_) | StoreError::TooLarge))) => {
+                Check::failed(path, format!("{name} was not copied: {error}"), "Read the store's log.")
+            }
+            Err(ReadError::Store(error)) => {
                     return Err(error).context("the import stopped, and can be repeated");
                 }
             },

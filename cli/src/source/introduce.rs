@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::note;
 use cloudtaser_protocol::introduction::Introduction;
 use cloudtaser_protocol::{Label, PublicKey, SecretKey};
-use cloudtaser_registry::{ClusterRecord, OpenIntroduction};
+use cloudtaser_registry::{ClusterRecord, OpenIntroduction, RegistryError};
 use jiff::Timestamp;
 
 use super::Host;
@@ -68,7 +68,15 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         "no relay is listed yet. `{}` prints the first step",
         host.command("bootstrap")
     );
-    let before = session.registry().update_cluster(&name, issue).await??;
+    let before = match session.registry().update_cluster(&name, issue).await {
+        Err(RegistryError::Damaged(record)) if replace => {
+            note!(
+                "The registry's record {record} was damaged. Only what could be read of it is kept."
+            );
+            session.registry().rewrite_cluster(&name, issue).await??
+        }
+        issued => issued??,
+    };
 
     note!(
         "The token for {name} works once, until {:.0}. Whoever has it can take that name.",
@@ -79,6 +87,12 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     }
     if before.cluster.is_some() {
         note!("The present {name} is served until the token is used.");
+    }
+    if before.suspended_at.is_some() {
+        note!(
+            "The name is suspended, and stays so until: {}",
+            host.command(&format!("clusters resume {name}"))
+        );
     }
     let token = Introduction {
         cluster: name.clone(),

@@ -5,15 +5,14 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use cloudtaser_host::output::counted;
 use cloudtaser_host::say;
-use cloudtaser_protocol::text::shell_word;
-use cloudtaser_protocol::{Label, PathPattern, SHARED_ROLE_PREFIX, Workload};
+use cloudtaser_protocol::{Grantees, Label, PathPattern, SHARED_ROLE_PREFIX, SecretPath, Workload};
 use cloudtaser_store::{Grant, Granted, Part, ReadError, StoreError};
 
 use super::Host;
 use super::access::Session;
-use super::door::{Door, check_mount};
+use super::door::{Consent, Door, check_mount, show_side_effects};
 use crate::checks::{Check, report};
-use crate::plan::{Fields, Plan, PlanFile};
+use crate::plan::{Fields, Plan, PlanFile, plan_word};
 
 #[derive(clap::Args)]
 pub struct Planned {
@@ -34,6 +33,9 @@ pub struct Apply {
     /// Only show the grants
     #[arg(long)]
     dry_run: bool,
+    /// As for `source grant`
+    #[arg(long, short)]
+    yes: bool,
 }
 
 #[derive(clap::Args)]
@@ -64,10 +66,7 @@ impl Planned {
             .as_ref()
             .map(|name| format!(" --cluster {name}"))
             .unwrap_or_default();
-        host.command(&format!(
-            "{name} {}{cluster}",
-            shell_word(&self.file.plan.to_string_lossy())
-        ))
+        host.command(&format!("{name} {}{cluster}", plan_word(&self.file.plan)))
     }
 }
 
@@ -77,6 +76,7 @@ pub async fn apply(
         planned,
         require_enforced,
         dry_run,
+        yes,
     }: Apply,
 ) -> Result<()> {
     let (plan, session, cluster, door) = planned.open(host).await?;
@@ -84,35 +84,47 @@ pub async fn apply(
         !require_enforced || plan.auth_path.is_none(),
         "in direct mode the store cannot tell what is enforced. Drop --require-enforced"
     );
-    let mut grants = Vec::new();
+    let mut needs = Vec::new();
     for (account, fields) in plan.needs()? {
         let paths = fields
             .keys()
-            .map(|path| path.parse())
-            .collect::<Result<Vec<PathPattern>, _>>()?;
+            .map(|path| path.parse::<SecretPath>()?.as_exact_grant());
+        let paths = paths.collect::<Result<Vec<_>, _>>()?;
         for path in &paths {
             check_mount(&session, path).await?;
         }
-        grants.push((account, paths));
+        needs.push((Grantees::from(&account), account.default_role(), paths));
     }
-    for (account, paths) in &grants {
-        let (grantees, role) = (&account.into(), &account.default_role());
-        let grant = Grant {
-            cluster: &cluster,
-            grantees,
-            role,
-            paths,
-            require_enforced,
-            images: &[],
-            token_period: None,
-        };
-        if !dry_run {
-            door.grant(&session, &grant).await?;
+    let grants = Vec::from_iter(needs.iter().map(|(grantees, role, paths)| Grant {
+        cluster: &cluster,
+        grantees,
+        role,
+        paths,
+        require_enforced,
+        images: &[],
+        token_period: None,
+    }));
+    let mut side_effects = Vec::new();
+    for grant in &grants {
+        side_effects.extend(door.side_effects(&session, grant).await?);
+    }
+    if dry_run && !side_effects.is_empty() {
+        show_side_effects(&side_effects);
+    }
+    let consent = if dry_run {
+        None
+    } else {
+        Some(Consent::ask(side_effects, yes)?)
+    };
+    for grant in &grants {
+        if let Some(consent) = &consent {
+            door.grant(&session, grant, consent).await?;
         }
         let verb = if dry_run { "would get" } else { "may read" };
         say!(
-            "{account} {verb} {}",
-            Vec::from_iter(paths.iter().map(PathPattern::as_str)).join(", ")
+            "{} {verb} {}",
+            grant.grantees,
+            Vec::from_iter(grant.paths.iter().map(PathPattern::as_str)).join(", ")
         );
     }
     if !dry_run {
@@ -138,7 +150,12 @@ pub async fn verify(host: &Host, Verify { planned, json }: Verify) -> Result<()>
         checks.push(check_path(&session, path, fields).await?);
     }
     let of_the_cluster = match door {
-        Door::Port(_) => session.store.grants(&session.token, Some(&cluster)).await?,
+        Door::Port(_) => {
+            session
+                .store
+                .grants(&session.token, Some(&cluster), |_| true)
+                .await?
+        }
         Door::Direct(_) => Vec::new(),
     };
     for (account, fields) in &needs {
@@ -160,7 +177,7 @@ pub async fn verify(host: &Host, Verify { planned, json }: Verify) -> Result<()>
     }
     report(&checks, json)?;
     if !json {
-        let file = shell_word(&planned.file.plan.to_string_lossy());
+        let file = plan_word(&planned.file.plan);
         say!("\nNext, where kubectl reaches the cluster:\n  cloudtaser-cli target protect {file}");
     }
     Ok(())
@@ -197,6 +214,9 @@ async fn check_path(session: &Session, path: &str, fields: &BTreeSet<String>) ->
                 "is not checked, since a read would mint credentials",
                 "",
             ),
+            Err(error @ ReadError::Reserved(_)) => {
+                Check::failed(path, error, "Use a path in a KV mount.")
+            }
             Err(error @ ReadError::NeedsData(_)) => Check::failed(path, error, "Use that path."),
             Err(ReadError::Store(error @ (StoreError::NotFound | StoreError::Deleted))) => {
                 Check::failed(path, error, COPY)

@@ -14,10 +14,11 @@ mod migrate;
 mod port_service;
 mod ports;
 mod relay;
+mod restore;
 mod status;
-
 mod teardown;
 mod unit;
+mod withdraw;
 
 use std::path::PathBuf;
 
@@ -71,6 +72,9 @@ enum Command {
     /// Say which Ports the store and the clusters trust
     #[command(subcommand)]
     Ports(ports::Command),
+    /// After a restore of the store: settle the withdrawals that it has lost and the Port upholds. Needs an admin token
+    #[command(subcommand)]
+    Restore(restore::Command),
     /// Show the Port's unit, store, relays, clusters and clocks. Exits with 1 on a fault
     Status {
         /// Print JSON
@@ -98,6 +102,7 @@ pub async fn run(Arguments { host, command }: Arguments) -> Result<()> {
         Command::Grants(command) => grants::run(&host, command).await,
         Command::Clusters(command) => clusters::run(&host, command).await,
         Command::Ports(command) => ports::run(&host, command).await,
+        Command::Restore(command) => restore::run(&host, command).await,
         Command::Status { json } => status::run(&host, json).await,
         Command::Audit(arguments) => audit::run(&host, arguments).await,
         Command::ApplyPlan(arguments) => migrate::apply(&host, arguments).await,

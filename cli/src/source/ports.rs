@@ -8,11 +8,12 @@ use cloudtaser_host::say;
 use cloudtaser_link::Backoff;
 use cloudtaser_protocol::limits::MAX_PORTS;
 use cloudtaser_protocol::{PublicKey, Relay, Roster};
-use cloudtaser_registry::{Registry, RegistryError};
-use cloudtaser_store::StoreError;
+use cloudtaser_registry::{RegistryError, Stage, Withdrawn};
+use cloudtaser_store::{StoreError, Trust};
 use serde_json::json;
 
 use super::Host;
+use super::access::Session;
 
 /// A new KV v2 mount takes a moment before it serves.
 const MOUNT_ATTEMPTS: usize = 8;
@@ -44,7 +45,7 @@ pub enum Command {
 pub async fn run(host: &Host, command: Command) -> Result<()> {
     match command {
         Command::Add { key } => {
-            let roster = enrol(host.as_admin()?.registry(), key).await?;
+            let roster = enrol(&host.as_admin()?, key).await?;
             say!(
                 "The store trusts the Port {}, and clusters follow within seconds.",
                 key.fingerprint()
@@ -69,30 +70,45 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn enrol(registry: Registry<'_>, key: PublicKey) -> Result<Roster> {
+pub(super) async fn enrol(session: &Session, key: PublicKey) -> Result<Roster> {
+    let registry = session.registry();
+    let mut backoff = Backoff::default();
+    let mut attempts = 1..MOUNT_ATTEMPTS;
+    while matches!(
+        registry.roster().await,
+        Err(RegistryError::Store(StoreError::Unavailable(_)))
+    ) && attempts.next().is_some()
+    {
+        backoff.wait().await;
+    }
     let add = |roster: &mut Roster| {
         if roster.ports.len() < MAX_PORTS {
             roster.ports.insert(key);
         }
         roster.clone()
     };
-    let (mut backoff, mut attempts) = (Backoff::default(), 1..MOUNT_ATTEMPTS);
-    let roster = loop {
-        match registry.update_roster(add).await {
-            Err(RegistryError::Store(StoreError::Unavailable(_))) if attempts.next().is_some() => {
-                backoff.wait().await
-            }
-            outcome => break outcome?,
-        }
+    let enrol = async || {
+        // A Port that the store rejects advises a bootstrap, and that must not let a thief back in.
+        let stolen = Withdrawn::Port { key, stolen: true };
+        ensure!(
+            !registry
+                .withdrawal(&stolen)
+                .await?
+                .is_some_and(|row| row.what == stolen && row.stage != Stage::Lifted),
+            "the Port {} was removed as stolen, so its key is never trusted again.\n  Give that host a new key: delete its \
+             port.key or port.key.cred, and bootstrap it.",
+            key.fingerprint()
+        );
+        let roster = registry.update_roster(add).await?;
+        ensure!(
+            roster.ports.contains(&key),
+            "the store already trusts {MAX_PORTS} Ports, which is the limit"
+        );
+        session.store.trust_port(&session.token, key).await?;
+        registry.lift(&[stolen]).await?;
+        Ok(roster)
     };
-    ensure!(
-        roster.ports.contains(&key),
-        "the store already trusts {MAX_PORTS} Ports, which is the limit"
-    );
-    registry
-        .locked(registry.store.trust_port(registry.token, key))
-        .await??;
-    Ok(roster)
+    session.locked(enrol).await
 }
 
 pub(super) fn print_relay_steps(roster: &Roster, key: PublicKey) {
@@ -131,37 +147,89 @@ async fn list(host: &Host, json: bool) -> Result<()> {
     Ok(())
 }
 
-async fn remove(host: &Host, key: PublicKey, stolen: bool) -> Result<()> {
-    let session = host.as_admin()?;
-    let (registry, store, admin) = (session.registry(), &session.store, &session.token);
-    // A thief can write the registry, its lock included, so nothing there is waited for or believed until they are out.
-    let distrust = store.distrust_port(admin, key);
-    let has_others = if stolen {
-        distrust.await?
-    } else {
-        registry.locked(distrust).await??
+/// A thief can write the registry, its lock included, so nothing there is waited for or believed until this is done.
+pub(super) async fn lock_out_thief(session: &Session, key: PublicKey) -> Result<()> {
+    if session.store.distrust_port(&session.token, key).await? != Trust::Alone {
+        session.store.revoke_all_logins(&session.token).await?;
+    }
+    Ok(())
+}
+
+/// Returns the roster without it.
+pub(super) async fn withdraw(
+    host: &Host,
+    session: &Session,
+    key: PublicKey,
+    stolen: bool,
+) -> Result<Roster> {
+    let Session { store, token, .. } = session;
+    let registry = session.registry();
+    let withdraw = async || {
+        check_not_alone(host, store.trust_in(token, key).await?)?;
+        let rows = registry
+            .begin_withdrawing(&[Withdrawn::Port { key, stolen }])
+            .await?;
+        // For a stolen key this is the second time, since a command that held the lock may have written it back.
+        store.distrust_port(token, key).await?;
+        if stolen {
+            registry.discard_ticket_keys().await?;
+        }
+        let remove = |roster: &mut Roster| {
+            roster.ports.remove(&key);
+            roster.clone()
+        };
+        let roster = registry.update_roster(remove).await?;
+        registry.set_stage(&rows, Stage::Done).await?;
+        Ok(roster)
     };
+    session.locked(withdraw).await
+}
+
+fn check_not_alone(host: &Host, trust: Trust) -> Result<()> {
     let add = host.command("ports add KEY");
     ensure!(
-        has_others,
-        "that is the only Port, so nothing was changed.\n  First add another: {add}"
+        trust != Trust::Alone,
+        "that is the only Port, so it stays.\n  First add another: {add}"
+    );
+    Ok(())
+}
+
+/// For a key that the auth mount does not trust: whether a removal has anything left to do.
+async fn is_half_removed(session: &Session, key: PublicKey, stolen: bool) -> Result<bool> {
+    let registry = session.registry();
+    let is_due = match registry
+        .withdrawal(&Withdrawn::Port { key, stolen })
+        .await?
+    {
+        Some(row) if row.stage == Stage::Begun => true,
+        Some(row) => stolen && row.what != Withdrawn::Port { key, stolen },
+        None => false,
+    };
+    Ok(is_due || registry.roster().await?.ports.contains(&key))
+}
+
+async fn remove(host: &Host, key: PublicKey, mut stolen: bool) -> Result<()> {
+    let session = host.as_admin()?;
+    let trust = session.store.trust_in(&session.token, key).await?;
+    check_not_alone(host, trust)?;
+    ensure!(
+        trust == Trust::AmongOthers || is_half_removed(&session, key, stolen).await?,
+        "no Port has the key {key}, so nothing was removed.\n  See: {}",
+        host.command("ports list")
     );
     if stolen {
-        store.revoke_all_logins(admin).await?;
-        registry.discard_ticket_keys().await?;
+        lock_out_thief(&session, key).await?;
+    } else {
+        // Finishing a removal must not make a lesser one of it.
+        let theft = Withdrawn::Port { key, stolen: true };
+        stolen = session
+            .registry()
+            .withdrawal(&theft)
+            .await?
+            .is_some_and(|row| row.what == theft && row.stage == Stage::Begun);
     }
-    let (was_listed, roster) = registry
-        .update_roster(|roster| (roster.ports.remove(&key), roster.clone()))
-        .await?;
-    say!(
-        "The Port {} {}.\n",
-        key.fingerprint(),
-        if was_listed {
-            "is no longer trusted"
-        } else {
-            "is not trusted, and was not listed"
-        }
-    );
+    let roster = withdraw(host, &session, key, stolen).await?;
+    say!("The Port {} is no longer trusted.\n", key.fingerprint());
     for Relay {
         address, tenant, ..
     } in &roster.relays

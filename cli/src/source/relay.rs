@@ -9,8 +9,10 @@ use cloudtaser_link::{Link, LinkError};
 use cloudtaser_protocol::limits::MAX_RELAYS;
 use cloudtaser_protocol::wire::{PortHello, hello};
 use cloudtaser_protocol::{Label, PublicKey, Relay, RelayAddress, Roster, SecretKey};
+use cloudtaser_registry::{Stage, Withdrawn};
 
 use super::Host;
+use super::access::Session;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -65,7 +67,10 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
 
 async fn add(host: &Host, relay: Relay) -> Result<()> {
     probe(&relay).await?;
-    let change = |roster: &mut Roster| {
+    let address = &relay.address;
+    let session = host.as_port_or_admin().await?;
+    let add = async || {
+        let roster = session.registry().roster().await?;
         ensure!(
             !roster.ports.is_empty(),
             "this store has no Port yet. Run: {}",
@@ -74,27 +79,19 @@ async fn add(host: &Host, relay: Relay) -> Result<()> {
         let others = roster
             .relays
             .iter()
-            .filter(|known| known.address != relay.address)
+            .filter(|known| known.address != *address)
             .count();
         ensure!(
             others < MAX_RELAYS,
             "{MAX_RELAYS} relays are listed, which is the limit. Remove one first"
         );
-        let replaced = roster
+        replace(&session, &roster, address, Some(&relay)).await?;
+        Ok(roster
             .relays
-            .extract_if(.., |known| known.address == relay.address)
-            .last();
-        roster.relays.insert(relay.clone());
-        Ok(replaced)
+            .into_iter()
+            .find(|known| known.address == *address))
     };
-    let address = &relay.address;
-    match host
-        .as_port_or_admin()
-        .await?
-        .registry()
-        .update_roster(change)
-        .await??
-    {
+    match session.locked(add).await? {
         None => say!(
             "Added the relay {address}. Ports and connected clusters start to use it within seconds."
         ),
@@ -167,39 +164,89 @@ async fn list(host: &Host, json: bool) -> Result<()> {
 
 async fn remove(host: &Host, address: &RelayAddress, force: bool) -> Result<()> {
     let session = host.as_port_or_admin().await?;
-    let in_use = session
-        .registry()
-        .snapshot()
-        .await?
-        .clusters
-        .values()
-        .any(|record| record.cluster.is_some());
-    let change = |roster: &mut Roster| {
-        let is_last = roster
-            .relays
-            .iter()
-            .map(|relay| &relay.address)
-            .eq([address]);
+    let in_use = has_clusters(&session).await?;
+    let remove = async || {
+        let roster = session.registry().roster().await?;
+        if !force
+            && roster
+                .relays
+                .iter()
+                .map(|relay| &relay.address)
+                .eq([address])
+        {
+            ensure!(
+                !in_use,
+                "{address} is the last relay, and clusters would be cut off. Add another first, or pass --force"
+            );
+        }
         ensure!(
-            force || !(is_last && in_use),
-            "{address} is the last relay, and clusters would be cut off. Add another first, or pass --force"
+            replace(&session, &roster, address, None).await?,
+            "the relay {address} is not listed, so nothing was removed.\n  See: {}",
+            host.command("relay list")
         );
         Ok(roster
             .relays
-            .extract_if(.., |relay| relay.address == *address)
-            .last())
+            .into_iter()
+            .find(|relay| relay.address == *address))
     };
-    match session.registry().update_roster(change).await?? {
-        Some(Relay { tenant, .. }) => {
-            say!(
-                "Removed the relay {address}.\n\nNext, on its host:\n  {}cloudtaser-relay tenant remove {tenant}",
-                sudo()
-            );
-        }
-        None => say!(
-            "The relay {address} is not listed. See: {}",
-            host.command("relay list")
-        ),
-    }
+    let tenant = session
+        .locked(remove)
+        .await?
+        .map_or("TENANT".into(), |relay| relay.tenant.to_string());
+    say!(
+        "Removed the relay {address}.\n\nNext, on its host:\n  {}cloudtaser-relay tenant remove {tenant}",
+        sudo()
+    );
     Ok(())
+}
+
+async fn has_clusters(session: &Session) -> Result<bool> {
+    let registry = session.registry();
+    for name in registry.cluster_names().await? {
+        let Some(cluster) = name.cluster() else {
+            continue;
+        };
+        match registry.cluster(cluster).await {
+            Err(error) if !error.is_unreadable() => return Err(error.into()),
+            Ok(record) if record.cluster.is_none() => {}
+            _ => return Ok(true),
+        }
+    }
+    Ok(false)
+}
+
+/// Has `new`, or no relay, stand at the address. Returns whether a relay's key was withdrawn by that, now or by a
+/// command that was stopped. Callers hold the lock from before they read `roster`.
+async fn replace(
+    session: &Session,
+    roster: &Roster,
+    address: &RelayAddress,
+    new: Option<&Relay>,
+) -> Result<bool> {
+    let registry = session.registry();
+    let withdrawal_of = |relay: &Relay| Withdrawn::Relay {
+        address: relay.address.clone(),
+        key: relay.key,
+    };
+    let mut going = Vec::from_iter(roster.relays.iter().map(withdrawal_of));
+    going.extend(
+        registry
+            .begun_withdrawals()
+            .await?
+            .into_iter()
+            .map(|row| row.what),
+    );
+    going.retain(|what| matches!(what, Withdrawn::Relay { address: at, key } if at == address && new.is_none_or(|new| new.key != *key)));
+
+    let rows = registry.begin_withdrawing(&going).await?;
+    let change = |roster: &mut Roster| {
+        roster.relays.retain(|relay| relay.address != *address);
+        roster.relays.extend(new.cloned());
+    };
+    registry.update_roster(change).await?;
+    registry.set_stage(&rows, Stage::Done).await?;
+    registry
+        .lift(&Vec::from_iter(new.map(withdrawal_of)))
+        .await?;
+    Ok(!rows.is_empty())
 }

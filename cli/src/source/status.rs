@@ -5,6 +5,7 @@ use cloudtaser_host::output::{ago, counted, say_json, say_table, sudo};
 use cloudtaser_host::service::PORT;
 use cloudtaser_host::{note, say};
 use cloudtaser_port_config::status::{self, PortStatus, Report};
+use cloudtaser_protocol::text::printable;
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -58,7 +59,11 @@ pub async fn run(host: &Host, json: bool) -> Result<()> {
     } else {
         show(&status)
     }
-    ensure!(status.ok, "{}", status.faults.join("\n  "));
+    ensure!(
+        status.ok,
+        "{}",
+        Vec::from_iter(status.faults.iter().map(|fault| printable(fault))).join("\n  ")
+    );
     Ok(())
 }
 

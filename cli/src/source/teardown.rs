@@ -43,8 +43,14 @@ pub async fn run(host: &Host, Arguments { dry_run, yes, json }: Arguments) -> Re
     if json {
         say_json(&json!({ "removed": removed, "ours": footprint.ours, "kept": footprint.kept }))?;
     } else if removed {
-        say!("\nRemoved. Each Port still has its key, settings and audit log, until it is purged.");
+        say!(
+            "\nRemoved. Each Port still has its audit log, and its key and settings until it is purged."
+        );
     }
+    ensure!(
+        dry_run || wanted,
+        "nothing was removed. Check BAO_ADDR and BAO_NAMESPACE"
+    );
     ensure!(
         removed == wanted,
         "nothing was removed. To go ahead without being asked, pass --yes"

@@ -9,7 +9,7 @@ use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::link::{CloudTaserLink, INTRODUCED, KNOWN_BY_KEY, READY};
 use cloudtaser_protocol::introduction::{Binding, ClusterIdentity, Introduction};
 use cloudtaser_protocol::text::{printable, trim};
-use cloudtaser_protocol::{Label, Refusal};
+use cloudtaser_protocol::{Label, Reason, Refusal};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::{Value, json};
@@ -75,7 +75,7 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
         );
     }
 
-    let discovery = public_document(api, "/.well-known/openid-configuration").await?;
+    let discovery = public_document(api, cloudtaser_kube_api::DISCOVERY).await?;
     let binding = introduction.bind(&ClusterIdentity {
         key: status.cluster_key.parse()?,
         issuer: discovery
@@ -145,6 +145,14 @@ async fn public_document(api: &Client, path: &str) -> Result<Value> {
         .with_context(|| format!("cannot read {path} from the API server"))
 }
 
+fn waiting_cannot_mend(reason: &str) -> bool {
+    let refusal = Refusal {
+        reason: reason.to_owned(),
+        ..Refusal::default()
+    };
+    refusal.ends_introduction() || refusal.is(Reason::ClusterSuspended)
+}
+
 impl Link {
     async fn get(&self) -> Result<Option<CloudTaserLink>> {
         call(self.links.get_opt(self.name.as_str()))
@@ -196,13 +204,7 @@ impl Link {
             let late = started.elapsed() > self.timeout;
             let fault = link.condition(INTRODUCED).filter(|_| !link.is(INTRODUCED));
             match fault {
-                Some(fault)
-                    if Refusal {
-                        reason: fault.reason.clone(),
-                        ..Refusal::default()
-                    }
-                    .ends_introduction() =>
-                {
+                Some(fault) if waiting_cannot_mend(&fault.reason) => {
                     bail!("{}", printable(&fault.message));
                 }
                 Some(fault) if late => bail!(

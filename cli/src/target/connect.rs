@@ -9,7 +9,7 @@ use cloudtaser_kube_api::{DEFAULT_NAMESPACE, call};
 use cloudtaser_protocol::text::{printable, shell_word, tidy_lines, trim, without_spaces};
 use cloudtaser_protocol::{AuthPath, POD_TOKEN_AUDIENCE, Workload};
 use cloudtaser_store::certificate_as_pem;
-use cloudtaser_store::{KubernetesMount, LoginError, Reviewer, Store, Token};
+use cloudtaser_store::{KubernetesMount, LoginError, Reviewer, Token};
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use super::cluster::{Cluster, OperatorNamespace};
 use crate::secret_input;
-use crate::store_options::StoreOptions;
+use crate::store_options::{self, StoreOptions};
 
 const REVIEWER: &str = "cloudtaser-token-reviewer";
 /// For the controller manager to fill in the reviewer's token.
@@ -69,7 +69,7 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
         settings.namespace.is_none(),
         "direct mode uses only the store's root namespace. Unset BAO_NAMESPACE"
     );
-    let (store, admin) = (Store::new(&settings)?, arguments.admin_token()?);
+    let (store, admin) = (store_options::connect(&settings)?, arguments.admin_token()?);
 
     let api_server = arguments
         .kubernetes_host

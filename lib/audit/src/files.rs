@@ -2,18 +2,25 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use cloudtaser_host::files::{folder_of, sync_folder_of};
+
+use crate::Retention;
+use crate::archive::{archive_folder, batches};
+
+/// Of `/dev/null`, `/dev/zero` and their like.
+const MEMORY_DEVICES: u32 = 1;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Files {
     pub path: PathBuf,
     /// A file is full once it has reached this.
     pub max_bytes: u64,
-    /// Full files beyond this many are deleted, the oldest first.
+    /// Full files beyond this many go into the archive, the oldest first.
     pub keep: usize,
+    pub retention: Retention,
 }
 
 impl Files {
@@ -68,8 +75,46 @@ impl Files {
         }
     }
 
+    /// Fails where the path leads to something that keeps nothing, or that a record would damage.
+    pub fn check_kind(&self) -> io::Result<()> {
+        let Ok(found) = fs::metadata(&self.path) else {
+            return Ok(());
+        };
+        let kind = found.file_type();
+        if kind.is_block_device()
+            || kind.is_char_device() && rustix::fs::major(found.rdev()) == MEMORY_DEVICES
+        {
+            return Err(io::Error::other("it is a device that keeps no records"));
+        }
+        // A power cut can leave zeros.
+        let mut first = [b'{'];
+        if kind.is_file() && found.len() > 0 {
+            File::open(&self.path)?.read_exact_at(&mut first, 0)?;
+        }
+        match first {
+            [b'{' | b'\n' | 0] => Ok(()),
+            _ => Err(io::Error::other(
+                "it holds something else than audit records",
+            )),
+        }
+    }
+
+    /// Whether the log writes, renames or deletes that file. Both paths must be spelt alike.
+    pub fn owns(log: &Path, file: &Path) -> bool {
+        file == log || file.starts_with(archive_folder(log)) || number_of(log, file).is_some()
+    }
+
+    /// On the log's disk. Nothing for a pipe.
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = rustix::fs::statvfs(&self.path)
+            .ok()
+            .filter(|_| self.path.is_file())?;
+        Some(disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
     /// Its group may read it, so that a log shipper needs no more than that.
     fn open(&self) -> io::Result<File> {
+        self.check_kind()?;
         OpenOptions::new()
             .append(true)
             .create(true)
@@ -78,41 +123,33 @@ impl Files {
     }
 
     fn rotate(&self) -> io::Result<()> {
-        let full = full_files(&self.path)?;
-        let next = full
-            .last()
-            .map_or(1, |(number, _)| number.saturating_add(1));
+        // In this order, a file that is being archived meanwhile is in one of the lists.
+        let full = full_files(&self.path)?.last().map(|(number, _)| *number);
+        let archived = batches(&self.path)?.last().map(|batch| batch.number);
+        let next = full.max(archived).map_or(1, |last| last.saturating_add(1));
         fs::rename(
             &self.path,
             self.path.with_added_extension(format!("{next:06}")),
-        )?;
-        for (_, old) in full.iter().rev().skip(self.keep.saturating_sub(1)) {
-            match fs::remove_file(old) {
-                Ok(()) => tracing::info!(
-                    "deleted {}, which is beyond audit_keep_files",
-                    old.display()
-                ),
-                Err(error) => tracing::warn!("cannot delete {}: {error}", old.display()),
-            }
-        }
-        Ok(())
+        )
     }
 }
 
-/// With their numbers, the oldest first. Someone's own copy, with a date for a number, is not among them.
+/// Someone's own copy, with a date for a number, has none.
+fn number_of(log: &Path, file: &Path) -> Option<u64> {
+    let digits = file.extension()?.to_str()?;
+    if digits.len() != 6 || file.file_stem() != log.file_name() || folder_of(file) != folder_of(log)
+    {
+        return None;
+    }
+    digits.parse().ok()
+}
+
+/// With their numbers, the oldest first.
 pub(crate) fn full_files(path: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder_of(path))? {
         let file = entry?.path();
-        let number = file
-            .extension()
-            .filter(|digits| digits.len() == 6)
-            .and_then(|digits| digits.to_str()?.parse().ok());
-        found.extend(
-            number
-                .filter(|_| file.file_stem() == path.file_name())
-                .map(|number| (number, file)),
-        );
+        found.extend(number_of(path, &file).map(|number| (number, file)));
     }
     found.sort();
     Ok(found)

@@ -3,11 +3,14 @@
 use std::fmt;
 
 use cloudtaser_protocol::random_bytes;
-use cloudtaser_protocol::text::printable;
+use cloudtaser_protocol::text::{clipped, printable, printable_json};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
+/// Anyone can cause a refusal, so its record is kept small.
+const REFUSAL_MESSAGE_BYTES: usize = 1024;
+const REFUSAL_PATH_BYTES: usize = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -22,6 +25,8 @@ pub enum Event {
     Introduction,
     /// A Port took new token-signing keys for a cluster.
     Keys,
+    /// A Port found that the store has lost withdrawals, as it does after a restore.
+    Restore,
 }
 
 /// Who asked for what. A field is filled in once it is known.
@@ -43,10 +48,13 @@ pub struct Record {
     pub shared_roles: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub paths: Vec<String>,
+    /// How many more a refused request had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub omitted_paths: Option<usize>,
 }
 
 /// From a voucher that carries its cluster's signature.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Container {
     pub namespace: String,
     pub service_account: String,
@@ -63,7 +71,15 @@ pub struct Container {
 #[serde(tag = "result", rename_all = "lowercase")]
 pub enum Verdict {
     Allowed,
-    Refused { reason: String, message: String },
+    Refused {
+        reason: String,
+        message: String,
+    },
+    /// It was allowed or needed, and did not work.
+    Failed {
+        reason: String,
+        message: String,
+    },
 }
 
 /// A finished record.
@@ -90,10 +106,30 @@ impl Record {
             role: None,
             shared_roles,
             paths,
+            omitted_paths: None,
         }
     }
 
-    pub fn finish(self, verdict: Verdict) -> Entry {
+    /// A new record about the same container.
+    pub fn like(other: &Self, event: Event) -> Self {
+        Self {
+            cluster: other.cluster.clone(),
+            container: other.container.clone(),
+            role: other.role.clone(),
+            ..Self::new(event)
+        }
+    }
+
+    pub fn finish(mut self, verdict: Verdict) -> Entry {
+        if matches!(verdict, Verdict::Refused { .. }) {
+            let asked = self.paths.len();
+            let mut bytes = 0;
+            self.paths.retain(|path| {
+                bytes += path.len();
+                bytes <= REFUSAL_PATH_BYTES
+            });
+            self.omitted_paths = Some(asked - self.paths.len()).filter(|omitted| *omitted > 0);
+        }
         Entry {
             format: FORMAT,
             time: Timestamp::now(),
@@ -120,6 +156,7 @@ impl Event {
             Self::Revocation => "revocation",
             Self::Introduction => "introduction",
             Self::Keys => "keys",
+            Self::Restore => "restore",
         }
     }
 }
@@ -129,7 +166,30 @@ impl Verdict {
         match self {
             Self::Allowed => "allowed",
             Self::Refused { .. } => "refused",
+            Self::Failed { .. } => "failed",
         }
+    }
+
+    pub fn refused(reason: &str, message: &str) -> Self {
+        Self::Refused {
+            reason: reason.into(),
+            message: clipped(message, REFUSAL_MESSAGE_BYTES).into(),
+        }
+    }
+
+    pub fn reason(&self) -> Option<&str> {
+        match self {
+            Self::Allowed => None,
+            Self::Refused { reason, .. } | Self::Failed { reason, .. } => Some(reason),
+        }
+    }
+}
+
+impl Entry {
+    /// As it is stored.
+    pub fn to_line(&self) -> String {
+        // Only a map with keys that are no text could fail.
+        printable_json(&serde_json::to_string(self).unwrap_or_default()) + "\n"
     }
 }
 
@@ -156,8 +216,15 @@ impl fmt::Display for Entry {
                 .map(|it| format!("pod={}", it.pod))
                 .chain(record.paths.iter().cloned()),
         );
+        words.extend(
+            record
+                .omitted_paths
+                .map(|count| format!("(and {count} more)")),
+        );
         words.push(format!("request={}", record.request));
-        if let Verdict::Refused { reason, message } = &self.verdict {
+        if let Verdict::Refused { reason, message } | Verdict::Failed { reason, message } =
+            &self.verdict
+        {
             words.push(format!("{reason}: {message}"));
         }
         f.write_str(&printable(&words.join(" ")))

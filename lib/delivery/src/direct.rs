@@ -50,7 +50,9 @@ pub fn fault(error: StoreError) -> Refusal {
             "Check that DNS and the network policies let pods reach it, and run: bao status",
         ),
         StoreError::RateLimited => (Reason::Busy, "If this lasts, raise the store's quota."),
-        StoreError::Sealed | StoreError::Unavailable(_) => return store_fault::of_request(error),
+        StoreError::Sealed | StoreError::Unavailable(_) | StoreError::Failed(_) => {
+            return store_fault::of_request(error);
+        }
         _ => (
             Reason::StoreReplyInvalid,
             "Check the chart's operator.secretstore.address and operator.vault.authPath.",

@@ -10,7 +10,8 @@ pub const DENIED: &[u8] = b"denied";
 
 /// Waiting for a second poll makes one change of a burst of writes, and none of a single wrong answer.
 const POLLS_FOR_A_CHANGE: u8 = 2;
-/// An older version that the store keeps giving is no standby's lag: a backup was restored, or its clock was set back.
+/// An older version that the store keeps giving may be no standby's lag: a backup was restored, or its clock was set
+/// back. The active node then decides.
 const POLLS_FOR_A_STEP_BACK: u8 = 6;
 
 /// What a poll found. It fails if the store cannot say.
@@ -22,7 +23,9 @@ pub fn of_poll(path: &str, polled: Result<Option<Reading>, ReadError>) -> Result
         })) => Ok(mark),
         Ok(_)
         | Err(
-            ReadError::NeedsData(_) | ReadError::Store(StoreError::NotFound | StoreError::Deleted),
+            ReadError::NeedsData(_)
+            | ReadError::Reserved(_)
+            | ReadError::Store(StoreError::NotFound | StoreError::Deleted),
         ) => Ok(without_value(path, ABSENT)),
         Err(ReadError::Store(StoreError::Denied)) => Ok(without_value(path, DENIED)),
         Err(ReadError::Store(error)) => Err(error),
@@ -81,7 +84,10 @@ impl Tracker {
         if is_older(polled, &self.latest) {
             self.older = self.older.saturating_add(1);
             if self.older >= POLLS_FOR_A_STEP_BACK {
-                self.latest = polled.clone();
+                self.latest = Mark {
+                    went_back: true,
+                    ..polled.clone()
+                };
                 return true;
             }
         } else {
@@ -89,6 +95,7 @@ impl Tracker {
             // A path without a value keeps its time, so that a stale read cannot bring an earlier version back.
             self.latest = Mark {
                 created: polled.created.max(self.latest.created),
+                went_back: self.latest.went_back && polled.created <= self.latest.created,
                 ..polled.clone()
             };
         }
@@ -152,7 +159,13 @@ mod tests {
                 ..version(0)
             }]
         );
-        assert_eq!(announced(version(5), [4; 9].map(version)), [version(4)]);
+        assert_eq!(
+            announced(version(5), [4; 9].map(version)),
+            [Mark {
+                went_back: true,
+                ..version(4)
+            }]
+        );
         let unversioned = |content: u8| Mark {
             fingerprint: vec![content; 32],
             ..Mark::default()

@@ -6,10 +6,16 @@ use std::time::Duration;
 use cloudtaser_protocol::text::shell_word;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{Delivery, FetchRequest, Lease, Mark, Ticket, Variable};
-use cloudtaser_protocol::{Reason, Refusal, RoleName, Secret, SecretPath, Selection, Workload};
-use cloudtaser_store::{Part, ReadError, Reading, Source, Store, StoreError, Token};
+use cloudtaser_protocol::{
+    Reason, Refusal, RoleName, Secret, SecretPath, Selection, Workload, is_pattern,
+};
+use cloudtaser_store::{
+    MountKind, Part, ReadError, ReadFrom, Reading, Source, Store, StoreError, Token,
+};
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 
+use crate::marks::check_not_stale;
 use crate::variables::Variables;
 
 /// Reads at once for one request. It also bounds the replies that one request holds in memory.
@@ -22,6 +28,8 @@ pub struct Reader<'a> {
     pub request: &'a FetchRequest,
     pub selection: &'a Selection,
     pub workload: &'a Workload,
+    /// How the paths stood when the wrapper last heard of them. Empty at a start.
+    pub known: &'a [Mark],
     /// The next step after these paths were denied.
     pub remedy: &'a (dyn Fn(&[SecretPath]) -> String + Sync),
     pub word_fault: fn(StoreError) -> Refusal,
@@ -33,6 +41,23 @@ pub struct Login {
     pub shared_role: Option<RoleName>,
     /// Those to try with it.
     pub paths: Vec<SecretPath>,
+    /// What it has minted, also for a delivery that was then refused.
+    leases: Mutex<Vec<Lease>>,
+}
+
+impl Login {
+    pub fn new(token: Token, shared_role: Option<RoleName>, paths: Vec<SecretPath>) -> Self {
+        Self {
+            token,
+            shared_role,
+            paths,
+            leases: Mutex::default(),
+        }
+    }
+
+    pub fn leases(&self) -> Vec<Lease> {
+        self.leases.lock().clone()
+    }
 }
 
 #[derive(Default)]
@@ -83,7 +108,10 @@ impl Reader<'_> {
             let message = format!("the store denied {paths} to {}", self.workload);
             return Err(Reason::PathDenied.refuse(message, (self.remedy)(&denied)));
         }
-        if let Some(lease) = all.leases.first().filter(|_| !self.request.renews) {
+        check_not_stale(&all.marks, self.known)?;
+        if !self.request.renews
+            && let Some(lease) = all.leases.first()
+        {
             return Err(Reason::LeaseUnattended.refuse(
                 format!(
                     "{} comes with a lease, and in exec mode no wrapper stays to renew it",
@@ -112,7 +140,17 @@ impl Reader<'_> {
         {
             match self.read_one(&login.token, path, part).await {
                 Err(ReadError::Store(StoreError::Denied)) => {}
-                reading => return Ok((reading?, login)),
+                reading => {
+                    let reading = reading?;
+                    if let Some(Reading {
+                        source: Source::Dynamic(Some(lease)),
+                        ..
+                    }) = &reading
+                    {
+                        login.leases.lock().push(lease.clone());
+                    }
+                    return Ok((reading, login));
+                }
             }
         }
         Err(StoreError::Denied.into())
@@ -125,18 +163,34 @@ impl Reader<'_> {
         path: &SecretPath,
         part: Part,
     ) -> Result<Option<Reading>, ReadError> {
-        match self.store.read_secret(token, path.as_str(), part).await {
+        let read = || {
+            self.store
+                .read_secret_from(token, path.as_str(), part, |kind| self.node_for(path, kind))
+        };
+        match read().await {
             Err(ReadError::Store(StoreError::Denied)) => {}
             reading => return reading,
         }
 
         for _ in 0..LOOKS_FOR_A_TOKEN {
             if self.store.knows(token).await? {
-                return self.store.read_secret(token, path.as_str(), part).await;
+                return read().await;
             }
             tokio::time::sleep(BETWEEN_LOOKS).await;
         }
         Err(StoreError::Unavailable(403).into())
+    }
+
+    /// A running app never goes back to a value on a standby's word. KV v1 has no order, so any change there may be one.
+    fn node_for(&self, path: &SecretPath, kind: &MountKind) -> ReadFrom {
+        let went_back = self
+            .known
+            .iter()
+            .any(|mark| mark.path == path.as_str() && mark.went_back);
+        match self.request.purpose() {
+            Purpose::Reread if went_back || *kind == MountKind::Kv1 => ReadFrom::ActiveNode,
+            _ => ReadFrom::AnyNode,
+        }
     }
 }
 
@@ -193,7 +247,10 @@ impl Read {
                     "Grant them all to its own service account.",
                 ));
             }
-            Source::Dynamic(Some(lease)) => self.leases.push(lease),
+            Source::Dynamic(Some(lease)) => self.leases.push(Lease {
+                role: role.unwrap_or_default(),
+                ..lease
+            }),
         }
         Ok(())
     }
@@ -210,19 +267,14 @@ pub fn selection_of(request: &FetchRequest) -> Result<Selection, Refusal> {
         .map_err(|error| Reason::PathInvalid.refuse(error, ""))
 }
 
-/// `cluster` is its name, with any options that say how it logs in.
-pub fn grant_command(
-    cluster: &str,
-    workload: &Workload,
-    role: &RoleName,
-    paths: &[SecretPath],
-) -> String {
-    let mut words = vec![format!(
-        "On the EU host: cloudtaser-cli source grant {cluster} {workload}"
-    )];
-    if *role != workload.default_role() {
-        words.push(format!("--role {role}"));
+/// The command that grants these paths and no others. `target` is its words up to the paths.
+pub fn grant_command(target: &str, paths: &[SecretPath]) -> String {
+    if let Some(error) = paths.iter().find_map(|path| path.as_exact_grant().err()) {
+        return format!("{error}.");
     }
+    let mut words = vec![format!(
+        "On the EU host: cloudtaser-cli source grant {target}"
+    )];
     // A path must not be able to pose as an option.
     if paths.iter().any(|path| path.as_str().starts_with('-')) {
         words.push("--".into());
@@ -234,6 +286,11 @@ pub fn grant_command(
 fn explain(path: &SecretPath, error: ReadError, word_fault: fn(StoreError) -> Refusal) -> Refusal {
     match error {
         ReadError::NeedsData(_) => Reason::PathInvalid.refuse(format!("{path} is not read: {error}"), "Use that path."),
+        ReadError::Reserved(_) => Reason::PathInvalid.refuse(format!("{path} is not read: {error}"), "Use a path in a KV mount."),
+        ReadError::Store(StoreError::NotFound) if is_pattern(path.as_str()) => Reason::PathMissing.refuse(
+            format!("the store has no secret at {path}"),
+            "A path has no wildcards. Name each secret by its whole path.",
+        ),
         ReadError::Store(StoreError::NotFound) => Reason::PathMissing.refuse(
             format!("the store has no secret at {path}"),
             "Correct the path, or write the secret with `bao kv put -mount=MOUNT KEY FIELD=-`.",

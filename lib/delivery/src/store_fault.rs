@@ -12,6 +12,14 @@ pub fn of_request(error: StoreError) -> Refusal {
         StoreError::Unreachable(_) | StoreError::Unavailable(_) => {
             (Reason::StoreUnavailable, CHECK_STORE)
         }
+        StoreError::Failed(_) => (
+            Reason::StoreUnavailable,
+            "On the EU host, read the store's log. For a dynamic secret, check its database.",
+        ),
+        StoreError::WrongAddress(_) | StoreError::NoNamespace(_) => (
+            Reason::StoreReplyInvalid,
+            "On the EU host, correct [store] in the Port's settings.",
+        ),
         StoreError::RateLimited => (
             Reason::Busy,
             "If this lasts, raise the store's quota for the Port's address.",

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cloudtaser_protocol::text::{printable, shell_word};
+use cloudtaser_protocol::text::{printable, printable_json, shell_word};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -45,7 +45,7 @@ pub fn sudo() -> &'static str {
 }
 
 pub fn say_json(value: &impl Serialize) -> anyhow::Result<()> {
-    crate::say!("{}", serde_json::to_string_pretty(value)?);
+    crate::say!("{}", printable_json(&serde_json::to_string_pretty(value)?));
     Ok(())
 }
 

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use cloudtaser_host::service::{self, LOCAL_UNITS, Service};
 use cloudtaser_host::stamp::Stamp;
 use cloudtaser_host::{files, keys, say};
+use cloudtaser_port_config::PortConfig;
 use rustix::fs::Mode;
 
 use crate::{Part, Script};
@@ -69,14 +70,21 @@ impl Installation {
             );
             return Ok(());
         }
-        let mut data = vec![
-            files::folder_of(&keys::drop_in(self.service)).to_owned(),
+        let log = (self.part == Part::Port).then(audit_file);
+        files::remove(files::folder_of(&keys::drop_in(self.service)))?;
+        for folder in [
             self.service.state_folder(),
-        ];
-        data.push(self.service.settings_folder.into());
-        data.extend((self.part == Part::Port).then(|| "/var/log/cloudtaser".into()));
-        data.iter().try_for_each(|folder| files::remove(folder))?;
-        say!("Removed {name}, with its key and everything else that it kept on this host.");
+            self.service.settings_folder.into(),
+        ] {
+            remove_all_but_log(&folder, log.as_deref())?;
+        }
+        say!("Removed {name}, with its key and settings.");
+        if let Some(log) = log {
+            say!(
+                "The audit log stays in {}. Delete it yourself once you need not keep it.",
+                files::folder_of(&log).display()
+            );
+        }
         Ok(())
     }
 
@@ -200,6 +208,29 @@ impl Installation {
     fn unit_file(&self) -> PathBuf {
         Path::new(LOCAL_UNITS).join(self.service.unit())
     }
+}
+
+/// Where the settings cannot be read, the default.
+fn audit_file() -> PathBuf {
+    let config = PortConfig::load(Path::new(cloudtaser_port_config::DEFAULT_PATH));
+    config.map_or_else(
+        |_| cloudtaser_port_config::default_audit_file(),
+        |config| config.audit().path,
+    )
+}
+
+/// The settings may have put the audit log inside the folder.
+fn remove_all_but_log(folder: &Path, log: Option<&Path>) -> Result<()> {
+    let Some(log) = log.filter(|log| log.starts_with(folder) && folder.is_dir()) else {
+        return files::remove(folder);
+    };
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if !log.starts_with(&path) && !cloudtaser_audit::Files::owns(log, &path) {
+            files::remove(&path)?;
+        }
+    }
+    Ok(())
 }
 
 fn replace_link(target: &Path, link: &Path) -> Result<()> {

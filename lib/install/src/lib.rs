@@ -58,7 +58,7 @@ pub struct Change {
     /// Remove the service. Its key and settings stay
     #[arg(long, conflicts_with_all = ["tenant", "address", "listen"])]
     pub remove: bool,
-    /// Remove it with its key, settings and audit log
+    /// Remove it with its key and settings. The audit log stays
     #[arg(long, conflicts_with_all = ["tenant", "address", "listen"])]
     pub purge: bool,
     /// For a relay: a tenant to add

@@ -69,6 +69,8 @@ pub async fn is_enrolled(api: &kube::Client, namespace: &str) -> Result<bool, Ca
 
 /// The API server's token-signing keys.
 pub const SIGNING_KEYS: &str = "/openid/v1/jwks";
+/// It names the issuer of the API server's tokens.
+pub const DISCOVERY: &str = "/.well-known/openid-configuration";
 
 /// One that every service account may read, such as [`SIGNING_KEYS`].
 pub async fn public_document(

@@ -13,7 +13,9 @@ pub mod pod;
 
 mod calls;
 
-pub use calls::{CallError, SIGNING_KEYS, call, is_enrolled, list_in_pages, public_document};
+pub use calls::{
+    CallError, DISCOVERY, SIGNING_KEYS, call, is_enrolled, list_in_pages, public_document,
+};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta, Time};
 use k8s_openapi::jiff::Timestamp;

@@ -1,5 +1,6 @@
 //! The Port's settings file. `source bootstrap` writes it, and the Port and the CLI read it.
 
+mod own_files;
 pub mod status;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -17,9 +18,13 @@ use serde::{Deserialize, Serialize};
 pub const DEFAULT_PATH: &str = "/etc/cloudtaser/port.toml";
 pub const PATH_VARIABLE: &str = "CLOUDTASER_PORT_CONFIG";
 const VERSION: u32 = 1;
-/// Together about 1 GiB, or some three million records.
+const CACHE_FILE: &str = "registry-cache.json";
+const MEMORY_FILE: &str = "withdrawals.json";
+/// Together about 1 GiB, or some three million records, before the archive.
 const AUDIT_MAX_MEGABYTES: u32 = 64;
 const AUDIT_KEEP_FILES: u32 = 16;
+const AUDIT_KEEP_DAYS: u32 = 90;
+const AUDIT_CLUSTER_MEGABYTES: u32 = 1024;
 /// A change is announced at the second poll that sees it, so this keeps that within 30 s.
 const POLL_SECONDS: u16 = 10;
 /// Half of all.
@@ -40,6 +45,8 @@ pub struct PortConfig {
     pub audit_file: PathBuf,
     audit_max_megabytes: Option<NonZeroU32>,
     audit_keep_files: Option<NonZeroU32>,
+    audit_keep_days: Option<NonZeroU32>,
+    audit_cluster_megabytes: Option<NonZeroU32>,
     cache_file: Option<PathBuf>,
     poll_seconds: Option<NonZeroU16>,
     cluster_max_streams: Option<NonZeroU32>,
@@ -79,7 +86,7 @@ fn default_key_file() -> PathBuf {
     "port.key".into()
 }
 
-fn default_audit_file() -> PathBuf {
+pub fn default_audit_file() -> PathBuf {
     "/var/log/cloudtaser/audit.jsonl".into()
 }
 
@@ -90,12 +97,12 @@ pub fn is_the_services(config_file: &Path) -> bool {
 
 /// The key's file, also before there are settings.
 pub fn key_file(config_file: &Path) -> Result<PathBuf> {
-    let name = if files::exists(config_file)? {
-        PortConfig::load(config_file)?.key_file
-    } else {
-        default_key_file()
-    };
-    Ok(files::folder_of(config_file).join(name))
+    if !files::exists(config_file)? {
+        return Ok(files::folder_of(config_file).join(default_key_file()));
+    }
+    let config = PortConfig::load(config_file)?;
+    config.check_files_differ()?;
+    Ok(config.resolve(&config.key_file))
 }
 
 impl PortConfig {
@@ -106,6 +113,8 @@ impl PortConfig {
             audit_file: default_audit_file(),
             audit_max_megabytes: None,
             audit_keep_files: None,
+            audit_keep_days: None,
+            audit_cluster_megabytes: None,
             cache_file: None,
             poll_seconds: None,
             metrics_port: None,
@@ -160,10 +169,22 @@ impl PortConfig {
     }
 
     pub fn cache_file(&self) -> PathBuf {
-        const NAME: &str = "registry-cache.json";
         match &self.cache_file {
-            None if is_the_services(&self.path) => PORT.state_folder().join(NAME),
-            given => self.resolve(given.as_deref().unwrap_or(Path::new(NAME))),
+            Some(given) => self.resolve(given),
+            None => self.state_folder().join(CACHE_FILE),
+        }
+    }
+
+    /// What the Port remembers as withdrawn. No setting moves it, so none can make the Port forget.
+    pub fn memory_file(&self) -> PathBuf {
+        self.state_folder().join(MEMORY_FILE)
+    }
+
+    fn state_folder(&self) -> PathBuf {
+        if is_the_services(&self.path) {
+            PORT.state_folder()
+        } else {
+            files::folder_of(&self.path).to_owned()
         }
     }
 
@@ -177,6 +198,15 @@ impl PortConfig {
             keep: self
                 .audit_keep_files
                 .map_or(AUDIT_KEEP_FILES, NonZeroU32::get) as usize,
+            retention: cloudtaser_audit::Retention {
+                days: self
+                    .audit_keep_days
+                    .map_or(AUDIT_KEEP_DAYS, NonZeroU32::get),
+                bytes_of_each_cluster: u64::from(
+                    self.audit_cluster_megabytes
+                        .map_or(AUDIT_CLUSTER_MEGABYTES, NonZeroU32::get),
+                ) << 20,
+            },
         }
     }
 

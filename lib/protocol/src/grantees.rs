@@ -35,11 +35,22 @@ impl Grantees {
 
     /// The same grantees always get the same role, so a second grant adds to the first.
     pub fn default_role(&self) -> RoleName {
-        let hash = HEXLOWER.encode(digest(&SHA256, self.to_string().as_bytes()).as_ref());
-        self.only().map_or_else(
-            || RoleName(format!("{SHARED_ROLE_PREFIX}{hash:.16}")),
-            |only| only.default_role(),
-        )
+        match self.only() {
+            Some(only) => only.default_role(),
+            None => RoleName::shared_for(&self.to_string()),
+        }
+    }
+}
+
+impl RoleName {
+    /// A role that Ports use without being asked. The same `purpose` always gives the same one.
+    pub fn shared_for(purpose: &str) -> Self {
+        let hash = HEXLOWER.encode(digest(&SHA256, purpose.as_bytes()).as_ref());
+        Self(format!("{SHARED_ROLE_PREFIX}{hash:.16}"))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.0.starts_with(SHARED_ROLE_PREFIX)
     }
 }
 

@@ -25,6 +25,12 @@ pub fn spellings(granted: &str) -> [String; 2] {
     ]
 }
 
+/// Whether a grant can name this image, or with `*` this pattern of images.
+pub fn is_grantable(image: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]*".contains(c);
+    !image.is_empty() && image.len() <= 512 && image.chars().all(is_allowed)
+}
+
 fn without_tag(name: &str) -> &str {
     name.rsplit_once(':')
         .filter(|(_, tag)| !tag.contains('/'))

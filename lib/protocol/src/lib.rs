@@ -36,7 +36,7 @@ pub use file_map::FileMapping;
 pub use grantees::{Grantees, SHARED_ROLE_PREFIX, wildmatch};
 pub use keys::{PublicKey, SecretKey, random_bytes};
 pub use names::{AuthPath, Label, RoleName, Workload};
-pub use path::{PathPattern, REGISTRY_MOUNT, SecretPath, covers};
+pub use path::{PathPattern, REGISTRY_MOUNT, SecretPath, covers, includes, is_pattern};
 pub use refusal::Reason;
 pub use roster::{Relay, RelayAddress, Roster};
 pub use secret::Secret;
@@ -90,7 +90,7 @@ macro_rules! serde_as_text {
         }
     )+};
 }
-serde_as_text!(Label, PublicKey, RelayAddress);
+serde_as_text!(Label, PublicKey, RelayAddress, RoleName);
 
 /// Property tests run from one seed, so that a failure repeats.
 #[cfg(test)]

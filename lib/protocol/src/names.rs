@@ -36,6 +36,12 @@ impl fmt::Display for Label {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RoleName(pub(crate) String);
 
+impl RoleName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
 impl FromStr for RoleName {
     type Err = Invalid;
 

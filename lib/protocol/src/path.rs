@@ -3,7 +3,7 @@ use std::str::FromStr;
 
 use crate::Invalid;
 use crate::limits::MAX_PATH_BYTES;
-use crate::text::clipped;
+use crate::text::{character_name, clipped, is_invisible};
 
 /// The KV v2 mount that holds the registry.
 pub const REGISTRY_MOUNT: &str = "cloudtaser-registry";
@@ -23,6 +23,17 @@ impl SecretPath {
     pub fn check_not_reserved(&self) -> Result<(), Invalid> {
         check_not_reserved(&self.0)
     }
+
+    /// What grants this path and no other. A store's policy cannot escape its wildcards, so some names have none.
+    pub fn as_exact_grant(&self) -> Result<PathPattern, Invalid> {
+        if is_pattern(&self.0) {
+            return Err(invalid(
+                &self.0,
+                "a store's policy would take it as a pattern, and grant other paths too. Rename the secret",
+            ));
+        }
+        self.0.parse()
+    }
 }
 
 impl FromStr for SecretPath {
@@ -30,12 +41,6 @@ impl FromStr for SecretPath {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         check_spelling(text)?;
-        if text.contains('*') || text.split('/').any(|segment| segment == "+") {
-            return Err(invalid(
-                text,
-                "it has a wildcard. Name each secret by its whole path",
-            ));
-        }
         Ok(Self(text.to_owned()))
     }
 }
@@ -68,13 +73,33 @@ impl FromStr for PathPattern {
                 "it starts with a wildcard. Start with the mount, such as secret/",
             ));
         }
-        if text.strip_suffix('*').unwrap_or(text).contains('*') {
+        if text.contains("/*/") || text.starts_with("*/") {
             return Err(invalid(
                 text,
                 "'*' only works at the end. Use '+' for one segment",
             ));
         }
+        if text.contains("+*") {
+            return Err(invalid(
+                text,
+                "the store forbids '+*'. Write '+/*', or '*' alone",
+            ));
+        }
         Ok(Self(text.to_owned()))
+    }
+}
+
+/// Whether a store's policy takes this as more than one path. A `*` that is not at the end is only a character.
+pub fn is_pattern(path: &str) -> bool {
+    path.ends_with('*') || path.split('/').any(|segment| segment == "+")
+}
+
+/// Whether `wide` covers every path that `narrow` does. It may miss that for two unlike patterns.
+pub fn includes(wide: &str, narrow: &str) -> bool {
+    match wide.strip_suffix('*') {
+        _ if !is_pattern(narrow) => covers(wide, narrow),
+        Some(stem) => narrow.starts_with(stem),
+        None => wide == narrow,
     }
 }
 
@@ -106,11 +131,11 @@ fn check_spelling(path: &str) -> Result<(), Invalid> {
     // ',' and '#' separate in annotations, braces make a policy template, and the rest have a meaning in URLs.
     let special = path
         .chars()
-        .find(|c| c.is_control() || ",#{}%?\\".contains(*c));
+        .find(|c| is_invisible(*c) || ",#{}%?\\".contains(*c));
     let fault = if path.len() > MAX_PATH_BYTES {
         format!("it is longer than {MAX_PATH_BYTES} bytes")
     } else if let Some(c) = special {
-        format!("it contains {c:?}")
+        format!("it contains {}", character_name(c))
     } else if path.split('/').any(str::is_empty) {
         "it is empty, or has a leading, trailing or doubled '/'".into()
     } else if path
@@ -181,6 +206,16 @@ mod tests {
         for pattern in ["kv/a", "kv/+", "kv/a/b/*", "kv/a/b/+", "kv/b*", "kv/a+/b"] {
             assert!(!covers(pattern, "kv/a/b"), "{pattern}");
         }
+    }
+
+    #[test]
+    fn a_name_with_a_star_is_a_path_and_is_granted_only_where_that_is_exact() {
+        let exact = |text: &str| text.parse::<SecretPath>().unwrap().as_exact_grant().is_ok();
+        assert!(exact("kv/*.example.com") && exact("kv/a+b"));
+        assert!(!exact("kv/example*") && !exact("kv/+/a"));
+        assert!(
+            includes("kv/*", "kv/a/*") && includes("kv/+", "kv/a") && !includes("kv/+", "kv/*")
+        );
     }
 
     #[test]

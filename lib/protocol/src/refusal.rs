@@ -50,6 +50,11 @@ pub enum Reason {
     StoreRejectsPort,
     StoreReplyInvalid,
 
+    // What the Port records of its own work.
+    RevocationFailed,
+    RevocationUnconfirmed,
+    StoreRestored,
+
     // A part on the way is not there at the moment.
     Busy,
     ApiServerUnavailable,

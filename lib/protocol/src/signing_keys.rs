@@ -8,6 +8,11 @@ pub fn fingerprint(key_set: &str) -> String {
     hash(key_set).chars().take(32).collect()
 }
 
+/// For keys that come with a new issuer. A Port fetches later keys from the issuer, so an approval has to cover both.
+pub fn fingerprint_with_issuer(key_set: &str, issuer: &str) -> String {
+    fingerprint(&format!("{}\n{issuer}", hash(key_set)))
+}
+
 /// Of the token that proves it.
 pub fn audience(key_set: &str) -> String {
     format!("cloudtaser-signing-keys:{}", hash(key_set))

@@ -34,14 +34,53 @@ pub fn tidy_lines(text: &str) -> Zeroizing<String> {
     tidy
 }
 
-/// Escapes control characters, so that a peer's text cannot forge a log line or drive a terminal.
+/// Whether a reader would not see the character for what it is: a control, a format character such as U+202E, or any
+/// space but the plain one. The store refuses the same set in a path.
+pub fn is_invisible(c: char) -> bool {
+    if c.is_ascii() {
+        return c.is_control();
+    }
+    // `escape_debug` has Unicode's tables. After a letter, it leaves combining accents alone.
+    format!("a{c}").escape_debug().count() > 2
+}
+
+/// A character as an error names it.
+pub fn character_name(c: char) -> String {
+    let kind = match c {
+        _ if !is_invisible(c) || c.is_ascii() => return format!("{c:?}"),
+        '\u{a0}' | '\u{202f}' => "a non-breaking space",
+        '\u{200b}' | '\u{2060}' | '\u{feff}' => "a zero-width space",
+        '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+            "a mark of text direction"
+        }
+        _ => "an invisible character",
+    };
+    format!("{kind} (U+{:04X})", u32::from(c))
+}
+
+/// Escapes invisible characters, so that a peer's text cannot forge a log line or drive a terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() {
+        if is_invisible(c) {
             shown.extend(c.escape_default())
         } else {
             shown.push(c)
+        }
+    }
+    shown
+}
+
+/// [`printable`] for JSON text, whose meaning stays the same. An encoder has already escaped the ASCII controls.
+pub fn printable_json(json: &str) -> String {
+    let mut shown = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c < ' ' || !is_invisible(c) {
+            shown.push(c);
+            continue;
+        }
+        for unit in c.encode_utf16(&mut [0; 2]) {
+            shown.push_str(&format!("\\u{unit:04x}"));
         }
     }
     shown
@@ -77,6 +116,18 @@ mod tests {
     #[test]
     fn a_peers_text_stays_on_one_line() {
         assert_eq!(printable("a\nb\u{1b}[2Jü"), r"a\nb\u{1b}[2Jü");
+    }
+
+    #[test]
+    fn what_cannot_be_seen_is_escaped_and_accents_stay() {
+        assert_eq!(
+            printable("a\u{202e}b\u{a0}e\u{301}"),
+            "a\\u{202e}b\\u{a0}e\u{301}"
+        );
+        assert_eq!(
+            printable_json("\"\u{200b}\u{e0001}ü\"\n"),
+            "\"\\u200b\\udb40\\udc01ü\"\n"
+        );
     }
 
     #[test]

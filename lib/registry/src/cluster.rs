@@ -3,10 +3,15 @@
 use std::collections::BTreeMap;
 
 use cloudtaser_protocol::introduction::{Binding, ClusterIdentity};
-use cloudtaser_protocol::{PublicKey, RoleName, SecretPath, Workload, covers, wildmatch};
+use cloudtaser_protocol::{PublicKey, signing_keys};
 use jiff::{SignedDuration, Timestamp};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
+use crate::SharedGrant;
+
+const TICK: SignedDuration = SignedDuration::from_nanos(1);
 /// How long the holder of a spent or expired token can still reach a Port, to be told which it is.
 const EXPLAIN_FOR: SignedDuration = SignedDuration::from_hours(24);
 /// The same for a revoked cluster, whose key may be in a thief's hands.
@@ -19,20 +24,19 @@ pub struct ClusterRecord {
     pub introduction: Option<OpenIntroduction>,
     /// The one that `introduction` replaced. It lets nobody in, and is kept so that its holder can be told.
     pub voided: Option<OpenIntroduction>,
-    /// It belongs to the name, so it holds through a new introduction.
+    /// It belongs to the name, so it holds through a revocation and a new introduction.
     pub suspended_at: Option<Timestamp>,
+    /// Every suspension up to this time was ended on purpose. Ports hold on to a later one that has vanished.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed_until: Option<Timestamp>,
+    /// When an administrator last had the Ports forget what they remembered of this name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub accepted_at: Option<Timestamp>,
     /// The latest. It stays when the name is introduced again.
     pub revocation: Option<Revocation>,
-    /// By role. They only tell a Port where to log in: the store's role decides.
+    /// By role.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub shared_grants: BTreeMap<String, SharedGrant>,
-}
-
-/// A grant to a list or a pattern of namespaces.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SharedGrant {
-    pub workloads: Vec<String>,
-    pub paths: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +55,12 @@ pub struct Cluster {
     pub introduced_at: Timestamp,
     /// Signing keys that a broker offered and nothing has proved.
     pub pending_keys: Option<String>,
+    /// The issuer that came with those, if it is another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending_issuer: Option<String>,
+    /// The one before the present issuer. Running pods hold its tokens until the kubelet replaces them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous_issuer: Option<String>,
     /// The issue time of the token that last proved signing keys, so that an older one cannot undo that.
     #[serde(default)]
     pub keys_proved_at: i64,
@@ -79,6 +89,61 @@ pub enum JoinError {
     Revoked,
 }
 
+/// `now`, unless the clock that gave `earlier` was ahead. Ports order two records by their times.
+pub(crate) fn after(earlier: Option<Timestamp>, now: Timestamp) -> Timestamp {
+    let next = earlier.and_then(|earlier| earlier.checked_add(TICK).ok());
+    next.map_or(now, |next| next.max(now))
+}
+
+impl Cluster {
+    pub fn new(
+        identity: ClusterIdentity,
+        introduced_by: PublicKey,
+        introduced_at: Timestamp,
+    ) -> Self {
+        Self {
+            identity,
+            introduced_by,
+            introduced_at,
+            pending_keys: None,
+            pending_issuer: None,
+            previous_issuer: None,
+            keys_proved_at: 0,
+        }
+    }
+
+    pub fn take_keys(&mut self, keys: &str, issuer: &str, proved_at: i64) {
+        if issuer != self.identity.issuer {
+            self.previous_issuer = Some(std::mem::replace(
+                &mut self.identity.issuer,
+                issuer.to_owned(),
+            ));
+        }
+        self.identity.signing_keys = keys.to_owned();
+        self.keys_proved_at = self.keys_proved_at.max(proved_at);
+        self.forget_offer();
+    }
+
+    pub fn forget_offer(&mut self) {
+        self.pending_keys = None;
+        self.pending_issuer = None;
+    }
+
+    /// The fingerprints by which an administrator can name what waits. A new issuer cannot be approved unnamed.
+    pub fn pending_fingerprints(&self) -> Vec<String> {
+        let Some(keys) = &self.pending_keys else {
+            return Vec::new();
+        };
+        match &self.pending_issuer {
+            Some(issuer) => vec![signing_keys::fingerprint_with_issuer(keys, issuer)],
+            None => vec![
+                signing_keys::fingerprint(keys),
+                signing_keys::fingerprint_with_issuer(keys, &self.identity.issuer),
+            ],
+        }
+    }
+}
+
 impl ClusterRecord {
     /// Applies a binding from a peer that has proved the binding's cluster key.
     pub fn join(&mut self, binding: &Binding, now: Timestamp) -> Result<Joining, JoinError> {
@@ -90,14 +155,14 @@ impl ClusterRecord {
             if now > open.expires_at {
                 return Err(JoinError::Expired(open.expires_at));
             }
-            let cluster = Cluster {
-                identity: binding.identity.clone(),
-                introduced_by: open.key,
-                introduced_at: now,
-                pending_keys: None,
-                keys_proved_at: 0,
-            };
-            (self.cluster, self.introduction) = (Some(cluster), None);
+            let replaced_at = self.cluster.as_ref().map(|cluster| cluster.introduced_at);
+            let revoked_at = self.revocation.as_ref().map(|revocation| revocation.at);
+            self.cluster = Some(Cluster::new(
+                binding.identity.clone(),
+                open.key,
+                after(replaced_at.max(revoked_at), now),
+            ));
+            self.introduction = None;
             return Ok(Joining::Introduced);
         }
         match &self.cluster {
@@ -115,43 +180,65 @@ impl ClusterRecord {
     pub fn revoke(&mut self, now: Timestamp) -> bool {
         let had_a_way_in = self.cluster.is_some() || self.introduction.is_some();
         if had_a_way_in {
-            let key = self.cluster.as_ref().map(|cluster| cluster.identity.key);
-            let revocation = Revocation {
-                key,
-                at: now,
-                number: self.revocations().saturating_add(1),
-            };
-            let shared_grants = std::mem::take(&mut self.shared_grants);
-            *self = Self {
-                revocation: Some(revocation),
-                shared_grants,
-                ..Self::default()
-            };
+            self.revoke_whatever_it_had(now);
         }
         had_a_way_in
     }
 
-    /// Each shared role that is for this workload, with those of the paths that it covers.
-    pub fn shared_roles(
-        &self,
-        workload: &Workload,
-        paths: &[SecretPath],
-    ) -> Vec<(RoleName, Vec<SecretPath>)> {
-        let name = workload.to_string();
-        let admitting = self
-            .shared_grants
-            .iter()
-            .filter(|(_, it)| it.workloads.iter().any(|it| wildmatch(it, &name)));
-        let covered = |(role, grant): (&String, &SharedGrant)| {
-            let paths = paths.iter().filter(|path| {
-                grant
-                    .paths
-                    .iter()
-                    .any(|pattern| covers(pattern, path.as_str()))
-            });
-            Some((role.parse().ok()?, paths.cloned().collect()))
+    pub fn revoke_whatever_it_had(&mut self, now: Timestamp) {
+        let cluster = self.cluster.take();
+        self.revocation = Some(Revocation {
+            key: cluster.as_ref().map(|cluster| cluster.identity.key),
+            at: after(cluster.map(|cluster| cluster.introduced_at), now),
+            number: self.revocations().saturating_add(1),
+        });
+        self.introduction = None;
+        self.voided = None;
+    }
+
+    pub fn suspend(&mut self, now: Timestamp) {
+        let at = *self
+            .suspended_at
+            .get_or_insert(after(self.resumed_until, now));
+        self.resumed_until = at.checked_sub(TICK).ok();
+    }
+
+    /// Returns whether the record was suspended. It also ends a suspension that only the Ports remember.
+    pub fn resume(&mut self, now: Timestamp) -> bool {
+        self.resumed_until = Some(after(self.suspended_at.max(self.resumed_until), now));
+        self.suspended_at.take().is_some()
+    }
+
+    pub(crate) fn without_shared_grants(&self) -> Self {
+        Self {
+            shared_grants: BTreeMap::new(),
+            ..self.clone()
+        }
+    }
+
+    /// The fields of a damaged record that can still be read, and those that this release does not know.
+    pub(crate) fn salvage(stored: &Value) -> (Self, Value) {
+        fn take<T: Default + DeserializeOwned>(fields: &mut Map<String, Value>, name: &str) -> T {
+            fields
+                .remove(name)
+                .and_then(|field| T::deserialize(field).ok())
+                .unwrap_or_default()
+        }
+
+        let mut fields = stored.as_object().cloned().unwrap_or_default();
+        let is_suspended = fields.get("suspended_at").is_some_and(|at| !at.is_null());
+        let suspended_at: Option<Timestamp> = take(&mut fields, "suspended_at");
+        let record = Self {
+            cluster: take(&mut fields, "cluster"),
+            introduction: take(&mut fields, "introduction"),
+            voided: take(&mut fields, "voided"),
+            suspended_at: is_suspended.then(|| suspended_at.unwrap_or(Timestamp::UNIX_EPOCH)),
+            resumed_until: take(&mut fields, "resumed_until"),
+            accepted_at: take(&mut fields, "accepted_at"),
+            revocation: take(&mut fields, "revocation"),
+            shared_grants: take(&mut fields, "shared_grants"),
         };
-        admitting.filter_map(covered).collect()
+        (record, fields.into())
     }
 
     pub fn revocations(&self) -> u32 {
@@ -194,7 +281,6 @@ mod tests {
     use cloudtaser_protocol::introduction::Introduction;
     use cloudtaser_protocol::{Relay, Roster, SecretKey};
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
@@ -269,7 +355,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(crate::seeded())]
 
         /// Each step issues a new token, or has one of three clusters show one of the tokens so far.
         #[test]

@@ -3,32 +3,47 @@
 //! | Record | Holds |
 //! |---|---|
 //! | `roster` | The relays and the Ports' public keys. |
-//! | `clusters/<name>` | A cluster's identity, its open introduction, whether it is suspended or revoked, and its shared grants. |
+//! | `clusters/<name>` | A cluster's identity, its open introduction, whether it is suspended or revoked, and its first shared grants. |
+//! | `clusters/<name>.shared-<page>` | Its further shared grants. |
+//! | `withdrawals/<page>` | The grants, Ports and relays that were taken away, for Ports to remember. |
+//! | `changes` | The names of the records that were written last, so that a Port reads only those. |
 //! | `tickets` | The keys that seal tickets. It is the only record that is secret. |
 //! | `locks/admin` | Who is changing roles and policies. |
 
+mod changes;
 mod cluster;
 mod lock;
+mod memory;
+mod mirror;
+mod name;
+mod page;
+mod shared_grants;
+mod stored;
 mod ticket_keys;
+mod withdrawals;
+mod writing;
 
-use std::collections::BTreeMap;
-
+pub use changes::{Cursor, News};
 use cloudtaser_protocol::{Label, Roster};
-use cloudtaser_store::{Revision, Store, StoreError, Token};
-pub use cluster::{Cluster, ClusterRecord, JoinError, Joining, OpenIntroduction, SharedGrant};
-use futures::{StreamExt, stream};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use cloudtaser_store::{CONCURRENT_READS, ReadFrom, Store, StoreError, Token};
+pub use cluster::{Cluster, ClusterRecord, JoinError, Joining, OpenIntroduction};
+use futures::{StreamExt, TryStreamExt, stream};
+pub use lock::{LockError, with_lock};
+pub use memory::{Lost, Memory};
+pub use mirror::{Fetched, Mirror, RoleWithdrawal, Snapshot};
+pub use name::RecordName;
+pub use shared_grants::SharedGrant;
+pub use withdrawals::{Stage, Withdrawal, Withdrawn};
 
-/// The version of every record's format.
-const FORMAT: u32 = 1;
-const ROSTER: &str = "roster";
-const CLUSTERS: &str = "clusters";
 /// The records and folders at the top of the mount. Any other is someone else's.
-pub const TOP_LEVEL: [&str; 4] = [ROSTER, ticket_keys::RECORD, "clusters/", "locks/"];
-/// Each conflict means that another writer finished, so this many writers can race.
-const MAX_CONFLICTS: usize = 32;
-const CONCURRENT_READS: usize = 8;
+pub const TOP_LEVEL: [&str; 6] = [
+    "roster",
+    ticket_keys::RECORD,
+    changes::RECORD,
+    "clusters/",
+    "withdrawals/",
+    "locks/",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RegistryError {
@@ -46,38 +61,11 @@ pub enum RegistryError {
     Contended,
 }
 
-/// Everything that a Port needs to know.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Snapshot {
-    pub roster: Roster,
-    pub clusters: BTreeMap<Label, ClusterRecord>,
-    /// Records that were left out, so that one bad record does not stop every cluster.
-    #[serde(skip)]
-    pub unreadable: Vec<RegistryError>,
-}
-
-impl Snapshot {
-    pub fn to_json(&self) -> String {
-        serde_json::json!(Stored {
-            format: FORMAT,
-            record: self
-        })
-        .to_string()
+impl RegistryError {
+    /// Whether the store gave the record, and this program cannot use it.
+    pub fn is_unreadable(&self) -> bool {
+        matches!(self, Self::Damaged(_) | Self::TooNew(..))
     }
-
-    pub fn from_json(text: &str) -> Option<Self> {
-        serde_json::from_str::<Stored<Self>>(text)
-            .ok()
-            .filter(|it| it.format == FORMAT)
-            .map(|it| it.record)
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-struct Stored<T> {
-    format: u32,
-    #[serde(flatten)]
-    record: T,
 }
 
 #[derive(Clone, Copy)]
@@ -87,94 +75,70 @@ pub struct Registry<'a> {
 }
 
 impl Registry<'_> {
-    pub async fn snapshot(&self) -> Result<Snapshot, RegistryError> {
-        let mut snapshot = Snapshot {
-            roster: self.roster().await?,
-            ..Snapshot::default()
-        };
-        let names = self.store.list_records(self.token, CLUSTERS).await?;
-        let names: Vec<Label> = names.iter().filter_map(|name| name.parse().ok()).collect();
-        let read = |name: Label| async move { (self.cluster(&name).await, name) };
-        let mut records = stream::iter(names).map(read).buffered(CONCURRENT_READS);
-        while let Some((record, name)) = records.next().await {
-            match record {
-                Ok(record) => _ = snapshot.clusters.insert(name, record),
-                Err(error @ RegistryError::Store(_)) => return Err(error),
-                Err(error) => snapshot.unreadable.push(error),
-            }
+    /// Reads every record. `memory` is a Port's, or empty to see the store as it is.
+    pub async fn mirror(&self, memory: Memory) -> Result<Mirror, StoreError> {
+        let mut mirror = Mirror::new(memory, Snapshot::default());
+        let mut names = mirror.names();
+        names.extend(self.cluster_names().await?);
+        names.extend(self.withdrawal_names().await?);
+        let reads = stream::iter(names).map(|name| self.fetch(name, ReadFrom::AnyNode));
+        for fetched in reads
+            .buffered(CONCURRENT_READS)
+            .try_collect::<Vec<_>>()
+            .await?
+        {
+            mirror.apply(fetched);
         }
-        Ok(snapshot)
+        Ok(mirror)
+    }
+
+    pub async fn fetch(&self, name: RecordName, from: ReadFrom) -> Result<Fetched, StoreError> {
+        let (content, revision) = self
+            .store
+            .read_record(self.token, &name.to_string(), from)
+            .await?;
+        Ok(Fetched {
+            name,
+            revision,
+            content,
+        })
+    }
+
+    /// Of the clusters and their pages of shared grants.
+    pub async fn cluster_names(&self) -> Result<Vec<RecordName>, StoreError> {
+        self.names_in("clusters").await
+    }
+
+    pub async fn withdrawal_names(&self) -> Result<Vec<RecordName>, StoreError> {
+        self.names_in("withdrawals").await
     }
 
     pub async fn roster(&self) -> Result<Roster, RegistryError> {
-        Ok(self.read(ROSTER).await?.0)
+        self.read(&RecordName::Roster.to_string()).await
     }
 
     /// The record is empty for a name that was never introduced.
     pub async fn cluster(&self, name: &Label) -> Result<ClusterRecord, RegistryError> {
-        Ok(self.read(&format!("{CLUSTERS}/{name}")).await?.0)
+        self.read(&RecordName::Cluster(name.clone()).to_string())
+            .await
     }
 
-    pub async fn update_roster<R>(
-        &self,
-        change: impl FnMut(&mut Roster) -> R,
-    ) -> Result<R, RegistryError> {
-        self.update(ROSTER, change).await
+    async fn names_in(&self, folder: &str) -> Result<Vec<RecordName>, StoreError> {
+        let listed = self.store.list_records(self.token, folder).await?;
+        Ok(listed
+            .iter()
+            .filter_map(|name| RecordName::parse(&format!("{folder}/{name}")))
+            .collect())
     }
+}
 
-    pub async fn update_cluster<R>(
-        &self,
-        name: &Label,
-        change: impl FnMut(&mut ClusterRecord) -> R,
-    ) -> Result<R, RegistryError> {
-        self.update(&format!("{CLUSTERS}/{name}"), change).await
-    }
-
-    /// Applies `change` atomically. If another writer got in between, it runs again on what that one wrote.
-    async fn update<T, R>(
-        &self,
-        name: &str,
-        mut change: impl FnMut(&mut T) -> R,
-    ) -> Result<R, RegistryError>
-    where
-        T: Clone + Default + PartialEq + Serialize + DeserializeOwned,
-    {
-        for _ in 0..MAX_CONFLICTS {
-            let (before, revision) = self.read::<T>(name).await?;
-            let mut record = before.clone();
-            let outcome = change(&mut record);
-            if record == before {
-                return Ok(outcome);
-            }
-            let stored = serde_json::json!(Stored {
-                format: FORMAT,
-                record
-            });
-            match self
-                .store
-                .write_record(self.token, name, stored, revision)
-                .await
-            {
-                Ok(()) => return Ok(outcome),
-                Err(error) if error.is_conflict() => {}
-                Err(error) => return Err(error.into()),
-            }
-        }
-        Err(RegistryError::Contended)
-    }
-
-    async fn read<T: Default + DeserializeOwned>(
-        &self,
-        name: &str,
-    ) -> Result<(T, Revision), RegistryError> {
-        let (stored, revision) = self.store.read_record(self.token, name).await?;
-        let Some(stored) = stored else {
-            return Ok((T::default(), revision));
-        };
-        let damaged = |_| RegistryError::Damaged(name.to_owned());
-        match Stored::<()>::deserialize(&stored).map_err(damaged)?.format {
-            FORMAT => Ok((T::deserialize(&stored).map_err(damaged)?, revision)),
-            newer => Err(RegistryError::TooNew(name.to_owned(), newer)),
-        }
+/// Property tests run from one seed, so that a failure repeats.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
     }
 }

@@ -4,7 +4,8 @@ use cloudtaser_protocol::{Secret, random_bytes};
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 
-use crate::{FORMAT, Registry, RegistryError, Stored};
+use crate::stored::encode;
+use crate::{Registry, RegistryError};
 
 pub(crate) const RECORD: &str = "tickets";
 
@@ -30,15 +31,8 @@ impl Registry<'_> {
 
     /// Whatever state the record is in. The next Port that needs a key makes one.
     pub async fn discard_ticket_keys(&self) -> Result<(), RegistryError> {
-        let (_, revision) = self.store.read_record(self.token, RECORD).await?;
-        let empty = serde_json::json!(Stored {
-            format: FORMAT,
-            record: Record::default()
-        });
-        Ok(self
-            .store
-            .write_record(self.token, RECORD, empty, revision)
-            .await?)
+        self.update_json(RECORD, |_| Ok((Some(encode(&Record::default())), ())))
+            .await
     }
 
     /// The first seals, and each of them opens. The first Port that needs one makes it.

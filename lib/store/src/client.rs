@@ -1,35 +1,36 @@
-//! One HTTP request to the store, and what its status means.
+//! One HTTP request to the store.
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use cloudtaser_protocol::Secret;
-use cloudtaser_protocol::text::{clipped, root_cause, trim};
+use cloudtaser_protocol::text::root_cause;
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
 use parking_lot::Mutex;
 use reqwest::header::{DATE, HeaderMap, HeaderValue};
-use reqwest::{Method, StatusCode, Url, dns, redirect};
+use reqwest::{Method, Response, StatusCode, Url, dns, redirect};
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
 use zeroize::Zeroizing;
 
-use crate::error::{Explanation, unless_absent};
-use crate::lease::{RENEW_LEASE, RENEW_TOKEN};
+use crate::address::{base_url, clean_namespace};
+use crate::error::unless_absent;
+use crate::queues::{Asker, Queue, Queues};
+use crate::quota::Quota;
 use crate::secret::MountCache;
+use crate::troubles::{Trouble, Troubles};
 use crate::{StoreError, tls};
 
 /// Twice the largest delivery, since JSON escapes take room.
 pub(crate) const MAX_REPLY_BYTES: usize = 2 * cloudtaser_protocol::limits::MAX_DELIVERY_BYTES;
-/// Requests at once. The store's rate limit counts all pods as one client, so a burst queues here.
-const MAX_CONCURRENT_REQUESTS: usize = 64;
-/// Beside those, so that no rollout makes a lease lapse.
-const MAX_CONCURRENT_RENEWALS: usize = 16;
-
-pub(crate) const NOT_IN_THE_ROLE: &str = " not authorized";
+/// For a request that someone waits for. Then the wrapper is told, and asks again.
+const QUOTA_PATIENCE: Duration = Duration::from_secs(5);
+const INDEX: &str = "X-Vault-Index";
 
 #[derive(PartialEq)]
 pub struct Settings {
@@ -57,14 +58,73 @@ pub enum Proxy {
 #[derive(Clone, Debug, Deserialize)]
 pub struct Token(pub Secret);
 
+/// Clones share their connections and queues.
+#[derive(Clone)]
 pub struct Store {
+    shared: Arc<Shared>,
+    asker: Asker,
+    quota_patience: Duration,
+    on_quota: fn(),
+}
+
+struct Shared {
     http: reqwest::Client,
     base: Url,
-    slots: Semaphore,
-    renewal_slots: Semaphore,
+    namespace: Option<String>,
+    timeout: Duration,
+    queues: Queues,
+    quota: Quota,
+    troubles: Troubles,
+    has_shown_api: AtomicBool,
     clock_ahead: Mutex<Option<i64>>,
-    pub(crate) mounts: MountCache,
+    /// How far the active node's log was at our latest write.
+    index: Mutex<Option<HeaderValue>>,
+    mounts: MountCache,
 }
+
+pub(crate) struct Request<'a> {
+    pub method: Method,
+    /// One that ends in '/' is listed.
+    pub path: &'a str,
+    pub token: Option<&'a Token>,
+    pub body: Option<&'a Value>,
+    pub queue: Queue,
+    /// Asks for a token that gives the reply once, in place of the reply.
+    pub is_wrapped: bool,
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn new(method: Method, path: &'a str, token: Option<&'a Token>) -> Self {
+        Self {
+            method,
+            path,
+            token,
+            body: None,
+            queue: Queue::General,
+            is_wrapped: false,
+        }
+    }
+
+    pub(crate) fn with_body(self, body: &'a Value) -> Self {
+        Self {
+            body: Some(body),
+            ..self
+        }
+    }
+
+    pub(crate) fn in_queue(self, queue: Queue) -> Self {
+        Self { queue, ..self }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadFrom {
+    AnyNode,
+    /// It costs a second request and two writes, so it is for confirming what a standby's lag could explain.
+    ActiveNode,
+}
+
+pub(crate) type Body = Zeroizing<Vec<u8>>;
 
 /// The `data` of a reply.
 #[derive(Deserialize)]
@@ -75,6 +135,7 @@ pub(crate) struct Reply<T> {
 impl Store {
     pub fn new(settings: &Settings) -> Result<Self, StoreError> {
         let mut base = base_url(&settings.address)?;
+        let namespace = settings.namespace.as_deref().and_then(clean_namespace);
         let host = base
             .host_str()
             .unwrap_or_default()
@@ -82,7 +143,7 @@ impl Store {
             .to_owned();
         let builder = reqwest::Client::builder()
             .tls_backend_preconfigured(tls::client_config(settings)?)
-            .default_headers(headers(settings.namespace.as_deref())?)
+            .default_headers(headers(namespace.as_deref())?)
             .redirect(redirect::Policy::custom(follow_standby))
             .timeout(settings.timeout);
         let on_loopback =
@@ -106,28 +167,71 @@ impl Store {
             }));
         }
         let http = builder.build().map_err(|error| bad(&root_cause(&error)))?;
-        let (slots, renewal_slots) = (
-            Semaphore::new(MAX_CONCURRENT_REQUESTS),
-            Semaphore::new(MAX_CONCURRENT_RENEWALS),
-        );
-        Ok(Self {
+        let shared = Shared {
             http,
             base,
-            slots,
-            renewal_slots,
+            namespace,
+            timeout: settings.timeout,
+            queues: Queues::default(),
+            quota: Quota::default(),
+            troubles: Troubles::default(),
+            has_shown_api: AtomicBool::default(),
             clock_ahead: Mutex::default(),
+            index: Mutex::default(),
             mounts: MountCache::default(),
+        };
+        Ok(Self {
+            shared: Arc::new(shared),
+            asker: Asker::Anyone,
+            quota_patience: QUOTA_PATIENCE,
+            on_quota: || {},
         })
+    }
+
+    pub fn on_behalf_of(&self, asker: Asker) -> Self {
+        Self {
+            asker,
+            ..self.clone()
+        }
+    }
+
+    /// Each request waits so long for the store's rate limit, and calls `on_quota` when it starts to.
+    pub fn waiting_for_quota(self, quota_patience: Duration, on_quota: fn()) -> Self {
+        Self {
+            quota_patience,
+            on_quota,
+            ..self
+        }
     }
 
     /// No setting turns the check of a certificate off, so this is whether there is one to check.
     pub fn verifies_tls(&self) -> bool {
-        self.base.scheme() == "https"
+        self.shared.base.scheme() == "https"
     }
 
     /// Seconds that the store's clock was ahead of this host's, by the date on its latest reply.
     pub fn clock_ahead(&self) -> Option<i64> {
-        *self.clock_ahead.lock()
+        *self.shared.clock_ahead.lock()
+    }
+
+    /// By the store's clock, which is the one that all hosts can agree on.
+    pub fn now(&self) -> Timestamp {
+        let ahead = jiff::SignedDuration::from_secs(self.clock_ahead().unwrap_or(0));
+        Timestamp::now()
+            .checked_add(ahead)
+            .unwrap_or(Timestamp::now())
+    }
+
+    pub fn troubles(&self) -> Vec<Trouble> {
+        self.shared.troubles.recent()
+    }
+
+    pub(crate) fn namespace(&self) -> Option<&str> {
+        self.shared.namespace.as_deref()
+    }
+
+    pub(crate) fn mounts(&self) -> &MountCache {
+        &self.shared.mounts
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(
@@ -135,7 +239,10 @@ impl Store {
         token: &Token,
         path: &str,
     ) -> Result<T, StoreError> {
-        Ok(parse::<Reply<T>>(&self.send(Method::GET, path, Some(token), None).await?)?.data)
+        let reply = self
+            .send(Request::new(Method::GET, path, Some(token)))
+            .await?;
+        Ok(parse::<Reply<T>>(&reply)?.data)
     }
 
     pub(crate) async fn post(
@@ -143,14 +250,13 @@ impl Store {
         token: &Token,
         path: &str,
         body: &Value,
-    ) -> Result<(), StoreError> {
-        self.send(Method::POST, path, Some(token), Some(body))
+    ) -> Result<Body, StoreError> {
+        self.send(Request::new(Method::POST, path, Some(token)).with_body(body))
             .await
-            .map(drop)
     }
 
     pub(crate) async fn delete(&self, token: &Token, path: &str) -> Result<(), StoreError> {
-        self.send(Method::DELETE, path, Some(token), None)
+        self.send(Request::new(Method::DELETE, path, Some(token)))
             .await
             .map(drop)
     }
@@ -173,45 +279,113 @@ impl Store {
             .unwrap_or_default())
     }
 
-    /// Returns the body of a successful reply. A `path` that ends in '/' is listed.
-    pub(crate) async fn send(
+    pub(crate) async fn read_from(
         &self,
-        method: Method,
-        path: &str,
-        token: Option<&Token>,
-        body: Option<&Value>,
-    ) -> Result<Zeroizing<Vec<u8>>, StoreError> {
-        let mut url = self.base.clone();
-        if let Ok(mut segments) = url.path_segments_mut() {
-            segments.pop_if_empty().push("v1").extend(path.split('/'));
+        from: ReadFrom,
+        request: Request<'_>,
+    ) -> Result<Body, StoreError> {
+        match from {
+            ReadFrom::AnyNode => self.send(request).await,
+            ReadFrom::ActiveNode => self.send_to_active_node(request).await,
         }
-        if path.ends_with('/') {
-            url.set_query(Some("list=true"));
+    }
+
+    /// A read that no standby answers from its own copy. Wrapping a reply is a write, which every version of the store
+    /// leaves to its active node.
+    async fn send_to_active_node(&self, request: Request<'_>) -> Result<Body, StoreError> {
+        #[derive(Deserialize)]
+        struct Wrapped {
+            wrap_info: WrapInfo,
         }
-        let mut request = self.http.request(method, url);
-        if let Some(token) = token {
-            let mut value = HeaderValue::from_bytes(token.0.expose())
-                .map_err(|_| bad("the token is not plain text"))?;
-            value.set_sensitive(true);
-            request = request.header("X-Vault-Token", value);
-        }
-        if let Some(body) = body {
-            request = request.json(body);
+        #[derive(Deserialize)]
+        struct WrapInfo {
+            token: Token,
         }
 
-        let slots = if [RENEW_TOKEN, RENEW_LEASE].contains(&path) {
-            &self.renewal_slots
-        } else {
-            &self.slots
+        let wrapped = self
+            .send(Request {
+                is_wrapped: true,
+                ..request
+            })
+            .await?;
+        let token = parse::<Wrapped>(&wrapped)?.wrap_info.token;
+        self.send(Request::new(
+            Method::POST,
+            "sys/wrapping/unwrap",
+            Some(&token),
+        ))
+        .await
+    }
+
+    /// Returns the body of a successful reply.
+    pub(crate) async fn send(&self, request: Request<'_>) -> Result<Body, StoreError> {
+        let Shared {
+            queues,
+            quota,
+            troubles,
+            ..
+        } = &*self.shared;
+        let turn = timeout(
+            self.shared.timeout,
+            queues.wait_for_turn(&request.queue, &self.asker),
+        );
+        let Ok(_turn) = turn.await else {
+            return Err(self.timed_out(&request));
         };
-        let _slot = slots.acquire().await;
-        let mut response = request.send().await.map_err(transport_fault)?;
-        let date = response
-            .headers()
-            .get(DATE)
-            .and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
-        *self.clock_ahead.lock() = date.map(|date| date.as_second() - Timestamp::now().as_second());
-        let mut reply = Zeroizing::new(Vec::new());
+        let precedence = (self.asker == Asker::Port).then(|| quota.take_precedence());
+        let mut give_up_at = None;
+        loop {
+            if precedence.is_none() {
+                quota.make_way().await;
+            }
+            match self.send_once(&request).await {
+                // The store refuses before it acts, so a write is safe to repeat.
+                Err(StoreError::RateLimited) => {}
+                Err(StoreError::NotFound) if !self.has_api_at_address().await? => {
+                    return Err(StoreError::WrongAddress(self.shared.base.path().to_owned()));
+                }
+                outcome => return outcome,
+            }
+            let give_up_at = *give_up_at.get_or_insert_with(|| {
+                (self.on_quota)();
+                Instant::now() + self.quota_patience
+            });
+            if Instant::now() > give_up_at {
+                troubles.note(Trouble::RateLimited);
+                return Err(StoreError::RateLimited);
+            }
+            quota.pause(precedence.is_some()).await;
+        }
+    }
+
+    /// The store answers a path outside its API with the same 404 as a missing secret. Only an address with a path
+    /// of its own can lead there.
+    async fn has_api_at_address(&self) -> Result<bool, StoreError> {
+        if self.shared.base.path() == "/" || self.shared.has_shown_api.load(Ordering::Relaxed) {
+            return Ok(true);
+        }
+        match self
+            .send_once(&Request::new(Method::GET, "auth/token/lookup-self", None))
+            .await
+        {
+            Err(StoreError::NotFound) => Ok(false),
+            Ok(_) | Err(StoreError::Denied | StoreError::Rejected { .. }) => {
+                self.shared.has_shown_api.store(true, Ordering::Relaxed);
+                Ok(true)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn send_once(&self, request: &Request<'_>) -> Result<Body, StoreError> {
+        let transport_fault = |error: reqwest::Error| match tls::certificate_fault(&error) {
+            Some(fault) => StoreError::Untrusted(fault),
+            None if error.is_timeout() => self.timed_out(request),
+            None => StoreError::Unreachable(root_cause(&error)),
+        };
+        let mut response = self.build(request)?.send().await.map_err(transport_fault)?;
+        self.note_headers(request, &response);
+        let mut reply = Body::default();
         while let Some(chunk) = response.chunk().await.map_err(transport_fault)? {
             if reply.len() + chunk.len() > MAX_REPLY_BYTES {
                 return Err(StoreError::TooLarge);
@@ -219,10 +393,68 @@ impl Store {
             reply.extend_from_slice(&chunk);
         }
         if response.status().is_success() {
-            Ok(reply)
-        } else {
-            Err(failure(response.status(), &reply))
+            return Ok(reply);
         }
+        Err(StoreError::of_reply(
+            response.status().as_u16(),
+            &reply,
+            self.shared.base.path(),
+            self.namespace(),
+        ))
+    }
+
+    fn build(&self, request: &Request<'_>) -> Result<reqwest::RequestBuilder, StoreError> {
+        let mut url = self.shared.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments
+                .pop_if_empty()
+                .push("v1")
+                .extend(request.path.split('/'));
+        }
+        if request.path.ends_with('/') {
+            url.set_query(Some("list=true"));
+        }
+        let mut built = self.shared.http.request(request.method.clone(), url);
+        if let Some(token) = request.token {
+            let mut value = HeaderValue::from_bytes(token.0.expose())
+                .map_err(|_| bad("the token is not plain text"))?;
+            value.set_sensitive(true);
+            built = built.header("X-Vault-Token", value);
+        }
+        if let Some(body) = request.body {
+            built = built.json(body);
+        }
+        if request.is_wrapped {
+            built = built.header("X-Vault-Wrap-TTL", "30s");
+        }
+        // A standby that has not come as far then passes the read on. A login is a write, so no delivery is stale.
+        if request.method == Method::GET
+            && let Some(index) = self.shared.index.lock().clone()
+        {
+            built = built
+                .header(INDEX, index)
+                .header("X-Vault-Inconsistent", "forward-active-node");
+        }
+        Ok(built)
+    }
+
+    fn note_headers(&self, request: &Request<'_>, response: &Response) {
+        let date = response
+            .headers()
+            .get(DATE)
+            .and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+        *self.shared.clock_ahead.lock() =
+            date.map(|date| date.as_second() - Timestamp::now().as_second());
+        if request.method != Method::GET && response.status().is_success() {
+            *self.shared.index.lock() = response.headers().get(INDEX).cloned();
+        }
+    }
+
+    fn timed_out(&self, request: &Request<'_>) -> StoreError {
+        if let Some(place) = request.queue.place() {
+            self.shared.troubles.note(Trouble::Slow(place.to_owned()));
+        }
+        StoreError::Unreachable("the request timed out".into())
     }
 }
 
@@ -233,25 +465,6 @@ pub(crate) fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T, StoreEr
 
 fn bad(message: &str) -> StoreError {
     StoreError::Settings(message.to_owned())
-}
-
-fn base_url(address: &str) -> Result<Url, StoreError> {
-    // The address is not echoed, since a URL can hold a password.
-    match Url::parse(trim(address)) {
-        Ok(url) if url.scheme() == "http" => Err(bad(
-            "the store's address is http://, and secrets are only read over verified TLS. Use its https:// address",
-        )),
-        Ok(url)
-            if url.scheme() == "https"
-                && url.authority().find('@').is_none()
-                && url.query().is_none() =>
-        {
-            Ok(url)
-        }
-        _ => Err(bad(
-            "the store's address is not a plain URL. Write it like https://bao.example.eu:8200",
-        )),
-    }
 }
 
 fn headers(namespace: Option<&str>) -> Result<HeaderMap, StoreError> {
@@ -284,47 +497,6 @@ fn follow_standby(attempt: redirect::Attempt<'_>) -> redirect::Action {
         attempt.error("its nodes disagree on which is the active one")
     } else {
         attempt.follow()
-    }
-}
-
-fn transport_fault(error: reqwest::Error) -> StoreError {
-    match tls::certificate_fault(&error) {
-        Some(fault) => StoreError::Untrusted(fault),
-        None if error.is_timeout() => StoreError::Unreachable("the request timed out".into()),
-        None => StoreError::Unreachable(root_cause(&error)),
-    }
-}
-
-fn failure(status: StatusCode, body: &[u8]) -> StoreError {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Failure {
-        errors: Vec<String>,
-        data: Option<Remains>,
-    }
-    /// A deleted KV v2 version is a 404 that still has its metadata.
-    #[derive(Deserialize)]
-    struct Remains {
-        metadata: Option<IgnoredAny>,
-    }
-
-    let failure: Failure = parse(body).unwrap_or_default();
-    let explanation = clipped(&failure.errors.join("; "), 1024).into_owned();
-    match status.as_u16() {
-        // Kubernetes auth says so of an account that its role is not for.
-        403 if !explanation.ends_with(NOT_IN_THE_ROLE) => StoreError::Denied,
-        404 if failure.data.is_some_and(|data| data.metadata.is_some()) => StoreError::Deleted,
-        404 => StoreError::NotFound,
-        429 => StoreError::RateLimited,
-        503 if explanation.contains("sealed") => StoreError::Sealed,
-        // 412 comes from a Vault standby that has not caught up.
-        status @ (412 | 500..) => StoreError::Unavailable(status),
-        // A new KV v2 mount answers 400 for a moment.
-        400 if explanation.contains("non-versioned to versioned") => StoreError::Unavailable(400),
-        status => StoreError::Rejected {
-            status,
-            explanation: Explanation(explanation),
-        },
     }
 }
 

@@ -23,20 +23,8 @@ impl Store {
         path: &str,
         fields: &Fields,
     ) -> Result<Imported, ReadError> {
-        match self.read_secret(admin, path, Part::KeyValue).await {
-            Err(ReadError::Store(StoreError::NotFound)) => {}
-            Ok(Some(stored))
-                if fields
-                    .iter()
-                    .all(|(name, value)| stored.fields.get(name) == Some(value)) =>
-            {
-                return Ok(Imported::Same);
-            }
-            Ok(Some(_)) | Err(ReadError::Store(StoreError::Deleted)) => {
-                return Ok(Imported::Differs);
-            }
-            Ok(None) => return Err(StoreError::Foreign("it is not in a KV mount".into()).into()),
-            Err(error) => return Err(error),
+        if let Some(found) = self.compare(admin, path, fields).await? {
+            return Ok(found);
         }
         let data = BTreeMap::from_iter(
             fields
@@ -48,8 +36,37 @@ impl Store {
             _ => json!(data),
         };
         match self.post(admin, path, &body).await {
-            Err(error) if error.is_conflict() => Ok(Imported::Differs),
-            written => Ok(written.map(|()| Imported::Written)?),
+            // Perhaps another import got there first, with the same values.
+            Err(StoreError::Conflict) => Ok(self
+                .compare(admin, path, fields)
+                .await?
+                .unwrap_or(Imported::Differs)),
+            Err(error) => Err(error.into()),
+            Ok(_) => Ok(Imported::Written),
         }
+    }
+
+    /// Nothing, if the path has never had a value.
+    async fn compare(
+        &self,
+        admin: &Token,
+        path: &str,
+        fields: &Fields,
+    ) -> Result<Option<Imported>, ReadError> {
+        let stored = match self.read_secret(admin, path, Part::KeyValue).await {
+            Ok(Some(stored)) => stored.fields,
+            Ok(None) => return Err(StoreError::Foreign("it is not in a KV mount".into()).into()),
+            Err(ReadError::Store(StoreError::NotFound)) => return Ok(None),
+            Err(ReadError::Store(StoreError::Deleted)) => return Ok(Some(Imported::Differs)),
+            Err(error) => return Err(error),
+        };
+        let is_same = fields
+            .iter()
+            .all(|(name, value)| stored.get(name) == Some(value));
+        Ok(Some(if is_same {
+            Imported::Same
+        } else {
+            Imported::Differs
+        }))
     }
 }

@@ -2,17 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cloudtaser_protocol::{
-    AuthPath, Grantees, POD_TOKEN_AUDIENCE, RoleName, Secret, Workload, random_bytes,
-};
+use cloudtaser_protocol::{AuthPath, POD_TOKEN_AUDIENCE, RoleName, Secret, Workload};
 use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::client::NOT_IN_THE_ROLE;
-use crate::error::unless_absent;
-use crate::grant::Role;
+use crate::client::{Request, parse};
+use crate::error::{NOT_IN_THE_ROLE, unless_absent};
+use crate::grant::Place;
 use crate::secret::MountInfo;
-use crate::{Grant, GrantOutcome, Granted, LoginError, Store, StoreError, Token};
+use crate::{Grant, GrantPlan, Granted, LoginError, Store, StoreError, Token};
 
 const DESCRIPTION: &str = "CloudTaser: logins of pods in direct mode";
 
@@ -35,9 +33,9 @@ pub struct Reviewer {
 impl Store {
     /// Whether the store is unsealed and serves, which takes no token.
     pub async fn check_health(&self) -> Result<(), StoreError> {
-        let status: Value = crate::client::parse(
+        let status: Value = parse(
             &self
-                .send(Method::GET, "sys/seal-status", None, None)
+                .send(Request::new(Method::GET, "sys/seal-status", None))
                 .await?,
         )?;
         match status.get("sealed").and_then(Value::as_bool) {
@@ -61,8 +59,10 @@ impl Store {
             )
             .await;
         login.map_err(|error| match error {
-            error if error.mentions("invalid role name") => LoginError::NoRole,
-            error if error.mentions(NOT_IN_THE_ROLE) => LoginError::NotBound,
+            error if error.says(&[&format!("invalid role name {:?}", role.as_str())]) => {
+                LoginError::NoRole
+            }
+            error if error.says(&NOT_IN_THE_ROLE) => LoginError::NotBound,
             error => error.into(),
         })
     }
@@ -108,11 +108,14 @@ impl Store {
         mount: &AuthPath,
         to: &Reviewer,
     ) -> Result<(), LoginError> {
+        // Its name is always the same, so that the next run removes one that an interrupted run left.
         let rehearsal = format!(
-            "cloudtaser-rehearsal-{:08x}",
-            u32::from_be_bytes(random_bytes())
+            "cloudtaser-rehearsal-{}",
+            mount.to_string().replace('/', "-")
         );
-        self.enable_kubernetes(admin, &rehearsal).await?;
+        if self.mounted(admin, "sys/auth", &rehearsal).await?.is_none() {
+            self.enable_kubernetes(admin, &rehearsal).await?;
+        }
         let proved = self.configure_and_log_in(admin, &rehearsal, to).await;
         let removed = self.delete(admin, &format!("sys/auth/{rehearsal}")).await;
         proved.and(removed.map_err(Into::into))?;
@@ -127,6 +130,7 @@ impl Store {
         let method = json!({ "type": "kubernetes", "description": DESCRIPTION });
         self.post(admin, &format!("sys/auth/{mount}"), &method)
             .await
+            .map(drop)
     }
 
     async fn configure_and_log_in(
@@ -137,14 +141,20 @@ impl Store {
     ) -> Result<(), LoginError> {
         // It gives no policy. Its '_' keeps it apart from every default role.
         const PROBE: &str = "cloudtaser_probe";
-        let config = json!({
-            "kubernetes_host": to.api_server,
-            "kubernetes_ca_cert": to.ca_pem,
-            "token_reviewer_jwt": to.token.expose_text(),
-            "disable_local_ca_jwt": true,
-        });
-        self.post(admin, &format!("auth/{mount}/config"), &config)
-            .await?;
+        let config_path = format!("auth/{mount}/config");
+        let mut config = unless_absent(self.get::<Map<String, Value>>(admin, &config_path).await)?
+            .unwrap_or_default();
+        // Settings such as `pem_keys` are not ours, and a write resets what it leaves out. For another API server they
+        // would be wrong.
+        if config.get("kubernetes_host").and_then(Value::as_str) != Some(&to.api_server) {
+            config.clear();
+        }
+        config.remove("token_reviewer_jwt_set");
+        config.insert("kubernetes_host".into(), json!(to.api_server));
+        config.insert("kubernetes_ca_cert".into(), json!(to.ca_pem));
+        config.insert("token_reviewer_jwt".into(), json!(to.token.expose_text()));
+        config.insert("disable_local_ca_jwt".into(), json!(true));
+        self.post(admin, &config_path, &config.into()).await?;
         let role = json!({
             "bound_service_account_namespaces": [to.account.namespace()],
             "bound_service_account_names": [to.account.service_account()],
@@ -167,62 +177,55 @@ impl Store {
         })
     }
 
-    /// As [`Store::grant`]. The store sees no image and no agent, so the grant's demands cannot be written.
-    pub async fn grant_directly(
+    /// As [`Store::plan_grant`]. The store sees no image and no agent, so the grant's demands cannot be written.
+    pub async fn plan_direct_grant(
         &self,
         admin: &Token,
         mount: &AuthPath,
         grant: &Grant<'_>,
-    ) -> Result<GrantOutcome, StoreError> {
+    ) -> Result<GrantPlan, StoreError> {
         let path = format!("auth/{mount}/role/{}", grant.role);
-        let policy_name = format!(
-            "cloudtaser-direct.{}@{}",
-            grant.role,
-            mount.to_string().replace('/', ":")
-        );
-        let stored = unless_absent(self.get::<Role>(admin, &path).await)?;
-        let is_new = stored.is_none();
-        let mut role = match stored {
-            Some(role)
-                if role.audience == POD_TOKEN_AUDIENCE
-                    && role.bound_service_account_namespace_selector.is_empty() =>
+        let stored = self.read_role(admin, &path).await?;
+        let mut wanted = BTreeSet::from_iter(grant.grantees.patterns());
+        if let Some(role) = &stored {
+            if role.text("audience") != POD_TOKEN_AUDIENCE
+                || !role
+                    .text("bound_service_account_namespace_selector")
+                    .is_empty()
             {
-                role
-            }
-            Some(_) => {
                 return Err(StoreError::Foreign(format!(
                     "{path} has another audience or a namespace selector, so it is left alone. Use another --role"
                 )));
             }
-            None => Role::default(),
-        };
-        if !role.admit(grant.grantees) {
+            wanted.extend(role.workloads());
+        }
+        let mut role = stored.clone().unwrap_or_default();
+        role.set("audience", POD_TOKEN_AUDIENCE);
+        role.add_to_list(
+            "bound_service_account_namespaces",
+            grant.grantees.namespaces.clone(),
+        );
+        role.add_to_list(
+            "bound_service_account_names",
+            [grant.grantees.service_account.clone()],
+        );
+        if BTreeSet::from_iter(role.workloads()) != wanted {
             return Err(StoreError::Foreign(format!(
                 "the role {} would admit each of its namespaces with each of its service accounts, which is more than \
                  was granted. Use another --role",
                 grant.role
             )));
         }
-        let policy = self
-            .add_to_policy(admin, &policy_name, grant.paths, is_new)
-            .await?;
-        role.token_policies.insert(policy_name);
-        let written = json!({
-            "bound_service_account_namespaces": role.bound_service_account_namespaces,
-            "bound_service_account_names": role.bound_service_account_names,
-            "audience": POD_TOKEN_AUDIENCE,
-            "token_policies": role.token_policies,
-            "token_no_default_policy": true,
-            "token_period": role.period_after(grant),
-        });
-        self.post(admin, &path, &written).await?;
-        let workloads = role.pairs().into_iter().collect();
-        Ok(GrantOutcome {
-            store_role: path,
-            workloads,
-            paths: policy.readable().collect(),
-            demands: role.demands()?,
-        })
+        let place = Place {
+            policy: format!(
+                "cloudtaser-direct.{}@{}",
+                grant.role,
+                mount.to_string().replace('/', ":")
+            ),
+            store_role: path.clone(),
+            role_path: path,
+        };
+        self.plan_with(admin, grant, place, stored, role).await
     }
 
     pub async fn direct_grant(
@@ -231,50 +234,15 @@ impl Store {
         mount: &AuthPath,
         role: &RoleName,
     ) -> Result<Option<Granted>, StoreError> {
-        let Some(stored) = unless_absent(
-            self.get::<Role>(admin, &format!("auth/{mount}/role/{role}"))
-                .await,
-        )?
-        else {
-            return Ok(None);
-        };
-        let workloads = stored.pairs().into_iter().collect();
-        self.granted(
-            admin,
-            &mount.to_string(),
-            &role.to_string(),
-            workloads,
-            &stored,
-        )
-        .await
-        .map(Some)
-    }
-}
-
-impl Role {
-    fn pairs(&self) -> BTreeSet<String> {
-        let (namespaces, accounts) = (
-            &self.bound_service_account_namespaces,
-            &self.bound_service_account_names,
-        );
-        namespaces
-            .iter()
-            .flat_map(|it| {
-                accounts
-                    .iter()
-                    .map(move |account| format!("{it}/{account}"))
-            })
-            .collect()
-    }
-
-    /// Returns whether the two lists then admit nobody else.
-    fn admit(&mut self, grantees: &Grantees) -> bool {
-        let mut wanted = self.pairs();
-        wanted.extend(grantees.patterns());
-        self.bound_service_account_namespaces
-            .extend(grantees.namespaces.clone());
-        self.bound_service_account_names
-            .insert(grantees.service_account.clone());
-        self.pairs() == wanted
+        match self
+            .read_role(admin, &format!("auth/{mount}/role/{role}"))
+            .await?
+        {
+            Some(stored) => self
+                .granted(admin, &mount.to_string(), role.as_str(), &stored)
+                .await
+                .map(Some),
+            None => Ok(None),
+        }
     }
 }

@@ -8,7 +8,8 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::client::parse;
+use crate::client::{Request, parse};
+use crate::queues::Queue;
 use crate::{AUTH_MOUNT, Store, StoreError, Token};
 
 pub(crate) const REVOKE_TOKEN: &str = "auth/token/revoke-self";
@@ -22,6 +23,17 @@ pub(crate) const PORT_ROLE: &str = "port";
 /// How long the token from [`Store::login_as_port`] lives.
 pub const PORT_TOKEN_LIFETIME: Duration = Duration::from_secs(600);
 const JWT_LIFETIME_SECONDS: u64 = 60;
+
+const KEY_NOT_TRUSTED: [&str; 3] = [
+    "error validating token: error verifying token signature: no known key successfully validated the token signature",
+    "error validating token: invalid issuer (iss) claim",
+    "could not load configuration",
+];
+const CLOCK_SKEW: [&str; 3] = [
+    "error validating token: invalid not before (nbf) claim: token not yet valid",
+    "error validating token: invalid expiration time (exp) claim: token is expired",
+    "error validating token: invalid issued at (iat) claim: token issued in the future",
+];
 
 /// What the Port has verified about a workload.
 pub struct WorkloadClaims<'a> {
@@ -37,12 +49,29 @@ pub enum LoginError {
     NoRole,
     #[error("the role is bound to others")]
     NotBound,
+    /// The store checks claims in any order, so with this and the next the role may also be bound to others.
+    #[error("the role demands another image")]
+    OtherImage,
+    #[error("the role demands an enforced container")]
+    NotEnforced,
+    #[error("the store has no auth/{AUTH_MOUNT} in the namespace {0:?}")]
+    NoMount(String),
     #[error("the store does not trust the Port's key")]
     KeyNotTrusted,
     #[error("the clocks of the Port and the store differ by more than a minute")]
     ClockSkew,
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+impl LoginError {
+    /// Whether this role is not for this container, so that another role may be.
+    pub fn is_no_grant(&self) -> bool {
+        matches!(
+            self,
+            Self::NoRole | Self::NotBound | Self::OtherImage | Self::NotEnforced
+        )
+    }
 }
 
 /// The role's name in the store.
@@ -58,13 +87,24 @@ pub(crate) fn subject(cluster: &Label, workload: impl std::fmt::Display) -> Stri
 
 impl Store {
     pub async fn login_as_port(&self, key: &SecretKey) -> Result<Token, LoginError> {
-        self.login(
-            key,
-            PORT_ROLE,
-            REGISTRY_AUDIENCE,
-            json!({ "sub": PORT_ROLE }),
-        )
-        .await
+        let login = self
+            .login(
+                key,
+                PORT_ROLE,
+                REGISTRY_AUDIENCE,
+                json!({ "sub": PORT_ROLE }),
+            )
+            .await;
+        login.map_err(|error| match error {
+            // Without the mount, the login path is an ordinary one that needs a token.
+            LoginError::Store(error)
+                if matches!(error, StoreError::Denied | StoreError::NotFound)
+                    || error.says(&["missing client token"]) =>
+            {
+                LoginError::NoMount(self.namespace().unwrap_or("root").to_owned())
+            }
+            error => error,
+        })
     }
 
     pub async fn login_as_workload(
@@ -81,17 +121,26 @@ impl Store {
             "image": who.image,
             "enforced": who.enforced.to_string(),
         });
-        self.login(
-            key,
-            &store_role(who.cluster, role),
-            WORKLOAD_AUDIENCE,
-            claims,
-        )
-        .await
+        let login = self
+            .login(
+                key,
+                &store_role(who.cluster, role),
+                WORKLOAD_AUDIENCE,
+                claims,
+            )
+            .await;
+        login.map_err(|error| match error {
+            // A role can bind much else, such as other claims or an address.
+            LoginError::Store(StoreError::Rejected { status: 400, .. } | StoreError::Denied) => {
+                LoginError::NotBound
+            }
+            error => error,
+        })
     }
 
     pub async fn revoke(&self, token: &Token) -> Result<(), StoreError> {
-        self.send(Method::POST, REVOKE_TOKEN, Some(token), None)
+        let request = Request::new(Method::POST, REVOKE_TOKEN, Some(token));
+        self.send(request.in_queue(Queue::Revocations))
             .await
             .map(drop)
     }
@@ -105,7 +154,7 @@ impl Store {
     ) -> Result<Token, LoginError> {
         self.log_in_at(AUTH_MOUNT, role, &sign(key, audience, claims)?)
             .await
-            .map_err(explain)
+            .map_err(|error| explain(error, role))
     }
 
     pub(crate) async fn log_in_at(
@@ -124,14 +173,9 @@ impl Store {
         }
 
         let body = json!({ "role": role, "jwt": jwt });
-        let reply = self
-            .send(
-                Method::POST,
-                &format!("auth/{mount}/login"),
-                None,
-                Some(&body),
-            )
-            .await?;
+        let path = format!("auth/{mount}/login");
+        let request = Request::new(Method::POST, &path, None).with_body(&body);
+        let reply = self.send(request.in_queue(Queue::Logins)).await?;
         Ok(parse::<Login>(&reply)?.auth.client_token)
     }
 }
@@ -168,21 +212,20 @@ fn sign(key: &SecretKey, audience: &str, claims: Value) -> Result<String, StoreE
     .map_err(|error| StoreError::Settings(format!("cannot sign with the Port's key: {error}")))
 }
 
-fn explain(error: StoreError) -> LoginError {
-    // Without the mount, the login path is an ordinary one that needs a token.
-    let no_mount = matches!(error, StoreError::Denied | StoreError::NotFound)
-        || error.mentions("missing client token");
-    if no_mount || error.mentions("signature") || error.mentions("could not load configuration") {
+fn explain(error: StoreError, role: &str) -> LoginError {
+    let differs = |claim: &str| {
+        error.says(&[&format!("error validating claims: claim {claim:?} does not match any associated bound claim values")])
+    };
+    if error.says(&KEY_NOT_TRUSTED) {
         LoginError::KeyNotTrusted
-    } else if error.mentions("could not be found") {
-        LoginError::NoRole
-    } else if ["(nbf)", "(exp)", "(iat)"]
-        .iter()
-        .any(|claim| error.mentions(claim))
-    {
+    } else if error.says(&CLOCK_SKEW) {
         LoginError::ClockSkew
-    } else if error.mentions("error validating") {
-        LoginError::NotBound
+    } else if error.says(&[&format!("role {role:?} could not be found")]) {
+        LoginError::NoRole
+    } else if differs("image") {
+        LoginError::OtherImage
+    } else if differs("enforced") {
+        LoginError::NotEnforced
     } else {
         LoginError::Store(error)
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_protocol::PathPattern;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::error::unless_absent;
 use crate::lease::{RENEW_LEASE, RENEW_TOKEN};
@@ -14,11 +14,23 @@ use crate::{Store, StoreError, Token};
 pub(crate) const POLICIES: &str = "sys/policies/acl";
 /// What the default policy would give that a workload needs. The rest of it, such as `lookup-self`, is left out.
 const SELF_SERVICE: [&str; 3] = [RENEW_TOKEN, REVOKE_TOKEN, RENEW_LEASE];
+/// Has OpenBao refuse the write if the policy exists.
+const MUST_BE_NEW: i64 = -1;
 
-/// A policy in its JSON form, where a path is a string and can never be syntax.
+/// A policy as it was read, to be changed and written back.
+pub(crate) struct Policy {
+    pub name: String,
+    rules: Rules,
+    /// Such as `expiration`. A write resets whatever it leaves out.
+    other_fields: Map<String, Value>,
+    /// Vault has none.
+    version: Option<i64>,
+}
+
+/// A policy's text in its JSON form, where a path is a string and can never be syntax.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Policy {
+struct Rules {
     path: BTreeMap<String, Rule>,
 }
 
@@ -29,92 +41,98 @@ struct Rule {
 }
 
 impl Rule {
+    fn denies(&self) -> bool {
+        self.capabilities.contains("deny")
+    }
+
     fn lets_read(&self) -> bool {
-        self.capabilities.contains("read") && !self.capabilities.contains("deny")
+        self.capabilities.contains("read") && !self.denies()
     }
 }
 
 impl Policy {
+    pub(crate) fn new(name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            rules: Rules::default(),
+            other_fields: Map::new(),
+            version: Some(MUST_BE_NEW),
+        }
+    }
+
     pub(crate) fn allow(&mut self, path: &str, capabilities: &[&str]) {
-        let rule = self.path.entry(path.to_owned()).or_default();
+        let rule = self.rules.path.entry(path.to_owned()).or_default();
         rule.capabilities
             .extend(capabilities.iter().map(ToString::to_string));
     }
 
-    /// Returns whether the path could be read. A denial stays, since taking it away would grant more.
-    pub(crate) fn disallow(&mut self, path: &str) -> bool {
-        self.path.get(path).is_some_and(Rule::lets_read) && self.path.remove(path).is_some()
+    pub(crate) fn grant(&mut self, paths: &[PathPattern]) -> Result<(), StoreError> {
+        for path in paths {
+            if self.rules.path.get(path.as_str()).is_some_and(Rule::denies) {
+                return Err(StoreError::Foreign(format!(
+                    "the policy {} denies {path}, and a denial always wins. Remove that rule first",
+                    self.name
+                )));
+            }
+            self.allow(path.as_str(), &["read"]);
+        }
+        for path in SELF_SERVICE {
+            self.allow(path, &["update"]);
+        }
+        Ok(())
     }
 
-    pub(crate) fn readable(&self) -> impl Iterator<Item = String> {
-        self.path
-            .iter()
-            .filter(|(_, rule)| rule.lets_read())
-            .map(|(path, _)| path.clone())
+    /// Takes only the right to read. Other rights on the path are not ours.
+    pub(crate) fn disallow(&mut self, path: &str) {
+        if let Some(rule) = self.rules.path.get_mut(path) {
+            rule.capabilities.remove("read");
+            if rule.capabilities.is_empty() {
+                self.rules.path.remove(path);
+            }
+        }
     }
 
-    pub(crate) fn denied(&self) -> impl Iterator<Item = String> {
-        self.path
-            .iter()
-            .filter(|(_, rule)| rule.capabilities.contains("deny"))
-            .map(|(path, _)| path.clone())
+    /// Denials stay, since taking one away would grant more.
+    pub(crate) fn disallow_all(&mut self) {
+        self.rules.path.retain(|_, rule| rule.denies());
+    }
+
+    pub(crate) fn readable(&self) -> Vec<String> {
+        self.paths_where(Rule::lets_read)
+    }
+
+    pub(crate) fn denied(&self) -> Vec<String> {
+        self.paths_where(Rule::denies)
     }
 
     pub(crate) fn is_a_grants(&self) -> bool {
         SELF_SERVICE
             .iter()
-            .all(|path| self.path.contains_key(*path))
+            .all(|path| self.rules.path.contains_key(*path))
+    }
+
+    fn paths_where(&self, holds: fn(&Rule) -> bool) -> Vec<String> {
+        let found = self.rules.path.iter().filter(|(_, rule)| holds(rule));
+        found.map(|(path, _)| path.clone()).collect()
     }
 }
 
 impl Store {
-    pub(crate) async fn add_to_policy(
-        &self,
-        admin: &Token,
-        name: &str,
-        paths: &[PathPattern],
-        is_for_a_new_role: bool,
-    ) -> Result<Policy, StoreError> {
-        let mut policy = self.read_policy(admin, name).await?;
-        // The paths of a role that was deleted must not come back.
-        policy
-            .path
-            .retain(|_, rule| !(is_for_a_new_role && rule.lets_read()));
-        for path in paths {
-            if policy
-                .path
-                .get(path.as_str())
-                .is_some_and(|rule| rule.capabilities.contains("deny"))
-            {
-                return Err(StoreError::Foreign(format!(
-                    "the policy {name} denies {path}, and a denial always wins. Remove that rule first"
-                )));
-            }
-            policy.allow(path.as_str(), &["read"]);
-        }
-        for path in SELF_SERVICE {
-            policy.allow(path, &["update"]);
-        }
-        self.write_policy(admin, name, &policy)
-            .await
-            .map(|()| policy)
-    }
-
+    /// On OpenBao it fails with a conflict if someone has changed the policy since it was read.
     pub(crate) async fn write_policy(
         &self,
         admin: &Token,
-        name: &str,
         policy: &Policy,
     ) -> Result<(), StoreError> {
-        let text = format!("{:#}", json!(policy));
-        self.post(
-            admin,
-            &format!("{POLICIES}/{name}"),
-            &json!({ "policy": text }),
-        )
-        .await
+        let mut body = policy.other_fields.clone();
+        body.insert("policy".into(), format!("{:#}", json!(policy.rules)).into());
+        body.extend(policy.version.map(|version| ("cas".into(), version.into())));
+        self.post(admin, &format!("{POLICIES}/{}", policy.name), &body.into())
+            .await
+            .map(drop)
     }
 
+    /// One that does not exist is empty.
     pub(crate) async fn read_policy(
         &self,
         admin: &Token,
@@ -123,20 +141,34 @@ impl Store {
         #[derive(Deserialize)]
         struct Stored {
             policy: String,
+            version: Option<i64>,
+            #[serde(flatten)]
+            other_fields: Map<String, Value>,
         }
 
-        let Some(stored) = unless_absent(
-            self.get::<Stored>(admin, &format!("{POLICIES}/{name}"))
-                .await,
-        )?
+        let stored = self
+            .get::<Stored>(admin, &format!("{POLICIES}/{name}"))
+            .await;
+        let Some(Stored {
+            policy: text,
+            version,
+            mut other_fields,
+        }) = unless_absent(stored)?
         else {
-            return Ok(Policy::default());
+            return Ok(Policy::new(name));
         };
-        serde_json::from_str(&stored.policy).map_err(|_| {
+        let rules = serde_json::from_str(&text).map_err(|_| {
             StoreError::Foreign(format!(
                 "the policy {name} was written by another tool, so it is left alone. Change it there: \
                  bao policy read {name}"
             ))
+        })?;
+        other_fields.retain(|field, _| field != "name" && field != "modified");
+        Ok(Policy {
+            name: name.to_owned(),
+            rules,
+            other_fields,
+            version,
         })
     }
 }

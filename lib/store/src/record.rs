@@ -1,20 +1,23 @@
 //! Versioned JSON records in the registry's KV v2 mount, written with check-and-set.
 
 use cloudtaser_protocol::REGISTRY_MOUNT;
-use serde::Deserialize;
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Store, StoreError, Token};
+use crate::client::{Reply, Request, parse};
+use crate::{ReadFrom, Store, StoreError, Token};
 
 /// The version of a record that a write must still find. The default is "never written".
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-pub struct Revision(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Revision(pub u64);
 
 impl Store {
     pub async fn read_record(
         &self,
         token: &Token,
         name: &str,
+        from: ReadFrom,
     ) -> Result<(Option<Value>, Revision), StoreError> {
         #[derive(Deserialize)]
         struct Version {
@@ -27,11 +30,15 @@ impl Store {
             version: Revision,
         }
 
+        let path = format!("{REGISTRY_MOUNT}/data/{name}");
         match self
-            .get::<Version>(token, &format!("{REGISTRY_MOUNT}/data/{name}"))
+            .read_from(from, Request::new(Method::GET, &path, Some(token)))
             .await
         {
-            Ok(version) => Ok((Some(version.data), version.metadata.version)),
+            Ok(reply) => {
+                let version = parse::<Reply<Version>>(&reply)?.data;
+                Ok((Some(version.data), version.metadata.version))
+            }
             Err(StoreError::NotFound) => Ok((None, Revision::default())),
             // After `bao kv delete`, the next write has to name the deleted version.
             Err(StoreError::Deleted) => {
@@ -44,7 +51,7 @@ impl Store {
         }
     }
 
-    /// Fails with a conflict ([`StoreError::is_conflict`]) unless the record is still at `read_at`.
+    /// Fails with [`StoreError::Conflict`] unless the record is still at `read_at`.
     pub async fn write_record(
         &self,
         token: &Token,
@@ -55,6 +62,7 @@ impl Store {
         let body = json!({ "data": record, "options": { "cas": read_at.0 } });
         self.post(token, &format!("{REGISTRY_MOUNT}/data/{name}"), &body)
             .await
+            .map(drop)
     }
 
     pub async fn list_records(

@@ -77,12 +77,15 @@ impl<'a> SecretReply<'a> {
                     ..Mark::default()
                 })
             }
-            MountKind::Other(_) => Source::Dynamic((!id.is_empty()).then_some(Lease {
+            MountKind::Reserved => return Err(StoreError::Denied),
+            MountKind::Other(_) if id.is_empty() => Source::Dynamic(None),
+            MountKind::Other(_) => Source::Dynamic(Some(Lease {
                 id,
                 path,
                 issued_at,
                 seconds,
                 renewable,
+                ..Lease::default()
             })),
         };
         Ok(Reading {

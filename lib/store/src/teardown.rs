@@ -5,9 +5,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::error::unless_absent;
-use crate::grant::{Role, policy_of, role_path};
 use crate::login::{ISSUER, PORT_ROLE};
 use crate::policy::POLICIES;
+use crate::role::{policy_of, role_path};
 use crate::setup::{AUTH_DESCRIPTION, PORT_POLICY, REGISTRY_DESCRIPTION};
 use crate::{AUTH_MOUNT, MountKind, Store, StoreError, Token};
 
@@ -94,8 +94,10 @@ impl Store {
                 .map(|_| trusted_keys()),
         );
         for name in self.list(admin, &format!("auth/{AUTH_MOUNT}/role")).await? {
-            let role: Role =
-                unless_absent(self.get(admin, &role_path(&name)).await)?.unwrap_or_default();
+            let role = self
+                .read_role(admin, &role_path(&name))
+                .await?
+                .unwrap_or_default();
             let policy = if name == PORT_ROLE {
                 PORT_POLICY.into()
             } else {
@@ -104,7 +106,7 @@ impl Store {
             let has_our_policy = policies.ours.contains(&format!("{POLICIES}/{policy}"));
             found.add(
                 role_path(&name),
-                has_our_policy && role.token_policies.contains(&policy),
+                has_our_policy && role.policies().contains(&policy),
             );
         }
         found.add_mount(

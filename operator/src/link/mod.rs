@@ -41,6 +41,7 @@ pub struct LinkController {
     /// The uplink's task. Replacing the set ends it.
     task: JoinSet<()>,
     offer: watch::Receiver<Option<KeyOffer>>,
+    issuer: watch::Receiver<String>,
     /// Present in direct mode, where it is all that the link reports.
     store_health: Option<watch::Receiver<Result<(), Refusal>>>,
     _tasks: JoinSet<()>,
@@ -53,15 +54,22 @@ impl LinkController {
             "Read its log.",
         );
         let (offered, offer) = watch::channel(None);
+        let (named_issuer, issuer) = watch::channel(String::new());
         let mut _tasks = JoinSet::new();
         let store_health = direct.map(|store| store_health::follow(store, &mut _tasks));
         if store_health.is_none() {
-            _tasks.spawn(key_offer::keep(api.clone(), name.clone(), offered));
+            _tasks.spawn(key_offer::keep(
+                api.clone(),
+                name.clone(),
+                offered,
+                named_issuer,
+            ));
         }
         Self {
             _tasks,
             store_health,
             offer,
+            issuer,
             links: Api::all(api),
             name,
             key,
@@ -194,11 +202,11 @@ impl LinkController {
             .await
             .map(drop);
         };
-        let offered = self
-            .offer
-            .borrow()
-            .as_ref()
-            .map(|offer| cloudtaser_protocol::signing_keys::fingerprint(&offer.key_set));
+        let introduced_issuer = uplink.map(|uplink| uplink.binding().identity.issuer.as_str());
+        let offered =
+            self.offer.borrow().as_ref().map(|offer| {
+                key_offer::fingerprint(offer, &self.issuer.borrow(), introduced_issuer)
+            });
         let mut status = status::describe(
             link,
             self.key.public(),

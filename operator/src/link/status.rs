@@ -63,7 +63,7 @@ pub fn describe(
         .map(|uplink| uplink.cluster().as_str())
         .unwrap_or_default();
     let pending = Reason::SigningKeyUnknown.refuse(
-        "the API server's token-signing keys have changed, and no Port could check that",
+        "the API server's token-signing keys or its issuer have changed, and no Port could check that",
         format!("On the EU host: cloudtaser-cli source clusters approve {name} --fingerprint {signing_keys}"),
     );
     let keys_trusted = report

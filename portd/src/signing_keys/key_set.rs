@@ -11,34 +11,44 @@ use jsonwebtoken::{AlgorithmFamily, DecodingKey, Validation};
 use serde::Deserialize;
 use serde_json::Value;
 
-pub fn proved_at(offer: &KeyOffer, cluster: &ClusterIdentity) -> Option<i64> {
-    #[derive(Deserialize)]
-    struct Claims {
-        sub: String,
-        iat: i64,
-    }
+/// Far above a real one.
+const MAX_ISSUER_BYTES: usize = 2048;
 
+#[derive(Deserialize)]
+struct ProofClaims {
+    iss: String,
+    sub: String,
+    iat: i64,
+}
+
+/// The issuer that the offer's token names. Nothing is checked.
+pub fn claimed_issuer(offer: &KeyOffer) -> Option<String> {
+    let token =
+        jsonwebtoken::dangerous::insecure_decode::<ProofClaims>(offer.proof.as_ref()?.expose())
+            .ok()?;
+    Some(token.claims.iss).filter(|issuer| issuer.len() <= MAX_ISSUER_BYTES)
+}
+
+/// When a key that the Port trusts signed for these keys and this issuer, if one did.
+pub fn proved_at(offer: &KeyOffer, issuer: &str, cluster: &ClusterIdentity) -> Option<i64> {
     let token = offer.proof.as_ref()?.expose();
     let key = key_named(
         &cluster.signing_keys,
         jsonwebtoken::decode_header(token).ok()?.kid.as_deref(),
     )?;
-    let claims = jsonwebtoken::decode::<Claims>(
-        token,
-        &key,
-        &rules(&key, cluster, &signing_keys::audience(&offer.key_set)),
-    )
-    .ok()?
-    .claims;
+    let rules = rules(&key, &[issuer], &signing_keys::audience(&offer.key_set));
+    let claims = jsonwebtoken::decode::<ProofClaims>(token, &key, &rules)
+        .ok()?
+        .claims;
     (claims.sub == cluster.operator).then_some(claims.iat)
 }
 
 /// For a token of the cluster's API server.
-pub fn rules(key: &DecodingKey, cluster: &ClusterIdentity, audience: &str) -> Validation {
+pub fn rules(key: &DecodingKey, issuers: &[&str], audience: &str) -> Validation {
     // The algorithms come from the key, never from the token.
     let mut rules = Validation::new_for_family(key.family());
     rules.set_audience(&[audience]);
-    rules.set_issuer(&[&cluster.issuer]);
+    rules.set_issuer(issuers);
     // Unless required, a claim is only checked when it is there.
     rules.set_required_spec_claims(&["aud", "exp", "iss", "nbf"]);
     rules.validate_nbf = true;

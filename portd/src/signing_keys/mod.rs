@@ -1,5 +1,5 @@
-//! Follows a cluster's token-signing keys. New ones come from its public issuer, or with a token that an old one
-//! signed, or by an administrator's approval. The cluster key alone never changes them.
+//! Follows a cluster's token-signing keys and its issuer. New keys come from its public issuer. Either comes with a token
+//! that an old key signed, or by an administrator's approval. The cluster key alone never changes them.
 
 mod issuer;
 pub mod key_set;
@@ -13,7 +13,7 @@ use cloudtaser_protocol::{Label, signing_keys};
 use cloudtaser_registry::Cluster;
 pub use issuer::Issuers;
 
-use self::key_set::{are_the_same, proved_at};
+use self::key_set::{are_the_same, claimed_issuer, proved_at};
 use crate::port::Port;
 
 /// How old the issuer's answer may be when something says that the keys have changed, and when nothing does.
@@ -31,12 +31,12 @@ impl Port {
             return false;
         };
         // Another Port may have stored newer ones than this one remembers.
-        if !are_the_same(&keys, &cluster.identity.signing_keys) || cluster.pending_keys.is_some() {
+        if !are_the_same(&keys, &cluster.identity.signing_keys) {
             let Some(keys) = self.issuers.keys_of(issuer, WHEN_IN_DOUBT).await else {
                 return false;
             };
-            self.change_keys(name, &cluster, |it| {
-                (it.identity.signing_keys, it.pending_keys) = (keys.clone(), None)
+            self.change_keys(name, &cluster, |changed| {
+                changed.identity.signing_keys = keys.clone()
             })
             .await;
         }
@@ -48,32 +48,46 @@ impl Port {
         let Some(cluster) = self.cluster_named(name) else {
             return;
         };
-        let offer = offer.filter(|offer| offer.key_set.len() <= MAX_SIGNING_KEYS_BYTES);
-        let news =
-            offer.filter(|offer| !are_the_same(&offer.key_set, &cluster.identity.signing_keys));
-        if self
-            .follow_issuer(
-                name,
-                if news.is_some() {
-                    WHEN_IN_DOUBT
-                } else {
-                    OTHERWISE
-                },
-            )
-            .await
-            || offer.is_none()
+        let Some(offer) = offer.filter(|offer| offer.key_set.len() <= MAX_SIGNING_KEYS_BYTES)
+        else {
+            self.follow_issuer(name, OTHERWISE).await;
+            return;
+        };
+        let issuer = claimed_issuer(offer).unwrap_or_else(|| cluster.identity.issuer.clone());
+        let has_new_issuer = issuer != cluster.identity.issuer;
+        let has_new_keys = !are_the_same(&offer.key_set, &cluster.identity.signing_keys);
+        // An issuer says which keys it has, and cannot say that it was replaced.
+        if !has_new_issuer
+            && self
+                .follow_issuer(
+                    name,
+                    if has_new_keys {
+                        WHEN_IN_DOUBT
+                    } else {
+                        OTHERWISE
+                    },
+                )
+                .await
         {
+            if let Some(cluster) = self.cluster_named(name) {
+                self.change_keys(name, &cluster, Cluster::forget_offer)
+                    .await;
+            }
             return;
         }
-        let proved_at = news.and_then(|offer| proved_at(offer, &cluster.identity));
-        let change = |it: &mut Cluster| match (news, proved_at) {
-            // From a replica that is behind.
-            (Some(_), Some(at)) if at < it.keys_proved_at => {}
-            (Some(offer), Some(at)) => {
-                (it.identity.signing_keys, it.pending_keys, it.keys_proved_at) =
-                    (offer.key_set.clone(), None, at)
+        let change = |changed: &mut Cluster| {
+            if !has_new_issuer && !has_new_keys {
+                return changed.forget_offer();
             }
-            (unproved, _) => it.pending_keys = unproved.map(|offer| offer.key_set.clone()),
+            match proved_at(offer, &issuer, &cluster.identity) {
+                // From a replica that is behind.
+                Some(at) if at < changed.keys_proved_at => {}
+                Some(at) => changed.take_keys(&offer.key_set, &issuer, at),
+                None => {
+                    changed.pending_keys = Some(offer.key_set.clone());
+                    changed.pending_issuer = has_new_issuer.then(|| issuer.clone());
+                }
+            }
         };
         self.change_keys(name, &cluster, change).await;
     }
@@ -107,7 +121,7 @@ impl Port {
         });
         if matches!(replaced.await, Ok(Ok(()))) && after.identity != before.identity {
             let fingerprint = signing_keys::fingerprint(&after.identity.signing_keys);
-            tracing::info!(cluster = %name, fingerprint, "took new token-signing keys");
+            tracing::info!(cluster = %name, fingerprint, issuer = after.identity.issuer, "took new token-signing keys");
             let mut record = Record::new(Event::Keys);
             (record.cluster, record.fingerprint) = (Some(name.to_string()), Some(fingerprint));
             _ = self.audit.allowed(record).await;

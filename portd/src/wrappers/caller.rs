@@ -8,7 +8,7 @@ use cloudtaser_protocol::{
     Label, PublicKey, Reason, Refusal, RoleName, SecretKey, Workload, voucher,
 };
 use cloudtaser_registry::Snapshot;
-use cloudtaser_store::{LoginError, Store, Token, WorkloadClaims};
+use cloudtaser_store::{Asker, LoginError, Store, Token, WorkloadClaims};
 use jiff::Timestamp;
 
 use super::pod_token;
@@ -52,6 +52,7 @@ impl Caller {
     /// Whether the registry, as it is now, still lets this caller's cluster in.
     pub fn check_standing(&self, registry: &Snapshot) -> Result<(), Refusal> {
         let name = &self.identity.cluster;
+        standing::check_readable(name, registry)?;
         match registry.clusters.get(name) {
             Some(record) if record.revocations() != self.revocations => {
                 Err(standing::revoked(name))
@@ -78,6 +79,17 @@ impl Identity {
         }
     }
 
+    /// The role that a mark or a lease names, where an empty name is this one's own.
+    pub fn under_shared(&self, role: &str) -> Self {
+        role.parse()
+            .map_or_else(|_| self.clone(), |shared| self.under(shared))
+    }
+
+    /// With its own share of the store's queues.
+    pub fn at(&self, store: &Store) -> Store {
+        store.on_behalf_of(Asker::Workload(self.cluster.clone(), self.workload.clone()))
+    }
+
     pub async fn login(&self, store: &Store, key: &SecretKey) -> Result<Token, LoginError> {
         let Self {
             cluster,
@@ -99,6 +111,15 @@ impl Identity {
             )
             .await
     }
+}
+
+/// Nothing is checked.
+pub fn claimed_cluster(request: &FetchRequest) -> Option<Label> {
+    voucher::Unverified::read(request.voucher.as_ref())
+        .ok()?
+        .claimed_cluster()
+        .parse()
+        .ok()
 }
 
 /// Fills in `record` as soon as the voucher's signature holds, so that a refused replay shows whose voucher it was.
@@ -136,7 +157,7 @@ pub fn identify(
     });
     voucher::check_use(&voucher, peer, Timestamp::now().as_second())?;
 
-    let pod = pod_token::verify(request.pod_token.as_ref(), name, &cluster.identity)?;
+    let pod = pod_token::verify(request.pod_token.as_ref(), name, cluster)?;
     let vouched = [
         &voucher.namespace,
         &voucher.service_account,

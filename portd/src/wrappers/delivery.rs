@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cloudtaser_audit::Record;
-use cloudtaser_delivery::{Login, Reader, grant_command, marks, selection_of};
+use cloudtaser_delivery::{Login, Reader, selection_of};
 use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::{Delivery, FetchRequest};
 use cloudtaser_protocol::{Reason, Refusal, Secret};
@@ -11,8 +11,10 @@ use cloudtaser_store::Store;
 use futures::future::join_all;
 use tokio::time::timeout;
 
-use super::caller::{Caller, Identity};
-use super::{revoke, see_off, send};
+use super::caller::Caller;
+use super::remedy::remedy;
+use super::revocation::revoke;
+use super::{see_off, send};
 use crate::greeting::PeerStream;
 use crate::port::Port;
 use crate::store_fault;
@@ -31,8 +33,11 @@ impl Port {
         mut record: Record,
     ) {
         let (_counted, started) = (self.deliveries.subscribe(), std::time::Instant::now());
-        let (store, mut logins, mut leaseholder) = (self.registry.store(), Vec::new(), None);
-        let work = self.gather(&store.client, &request, caller, &mut record, &mut logins);
+        let store = caller.identity.at(&self.registry.store().client);
+        let mut logins = Vec::new();
+        let mut leaseholder = None;
+        let asker = record.clone();
+        let work = self.gather(&store, &request, caller, &mut record, &mut logins);
         let late = || {
             Reason::StoreUnavailable
                 .refuse("the store did not answer in time", store_fault::CHECK_STORE)
@@ -62,15 +67,16 @@ impl Port {
         if send(&mut stream, outcome).await {
             logins.retain(|login| leaseholder.as_ref() != Some(&login.token.0));
         }
-        let revoke_all = async {
-            _ = timeout(LONGEST_POSTPONEMENT, self.readers.closed()).await;
-            join_all(
-                logins
-                    .iter()
-                    .map(|login| revoke(&store.client, &login.token)),
-            )
-            .await;
+        let end = async |login: &Login| {
+            let leases = login.leases();
+            if leases.is_empty() {
+                _ = timeout(LONGEST_POSTPONEMENT, self.readers.closed()).await;
+                _ = revoke(&store, &login.token).await;
+            } else {
+                _ = self.end_leases(&store, &login.token, &leases, &asker).await;
+            }
         };
+        let revoke_all = join_all(logins.iter().map(end));
         tokio::join!(see_off(stream), revoke_all);
     }
 
@@ -89,25 +95,23 @@ impl Port {
             .iter()
             .map(ToString::to_string)
             .collect();
-        let Identity {
-            cluster,
-            workload,
-            role,
-            ..
-        } = &caller.identity;
-        let (_reader, _turn) = (
-            self.readers.subscribe(),
-            self.limits.turn_at_the_store(cluster).await,
-        );
-        self.log_in(store, &caller.identity, selection.all_paths(), logins)
+        let identity = &caller.identity;
+        let _pending_read = self.readers.subscribe();
+        self.check_still_admitted(caller).await?;
+        let known = match &request.ticket {
+            Some(sealed) => self.open_ticket(caller, sealed).await?.marks,
+            None => Vec::new(),
+        };
+        let refused_login = self
+            .log_in(store, identity, selection.all_paths(), logins)
             .await?;
-        let remedy = &|paths: &[_]| grant_command(cluster.as_str(), workload, role, paths);
         let reader = Reader {
             store,
             request,
             selection: &selection,
-            workload,
-            remedy,
+            workload: &identity.workload,
+            known: &known,
+            remedy: &|paths| remedy(identity, refused_login.as_ref(), paths),
             word_fault: store_fault::of_request,
         };
         let read = reader.read(logins).await?;
@@ -116,9 +120,6 @@ impl Port {
             .paths
             .retain(|path| !read.skipped.iter().any(|it| it.as_str() == path));
 
-        if let Some(sealed) = &request.ticket {
-            marks::check_not_stale(&read.marks, &self.open_ticket(caller, sealed).await?.marks)?;
-        }
         let leaseholder = read.leaseholder.clone();
         let (mut delivery, to_watch, to_renew) = read.into_delivery(request, store);
         for (sealed, ticket) in [
@@ -130,9 +131,7 @@ impl Port {
             }
         }
         // The store may have taken longer than a suspension may.
-        let view = self.registry.current();
-        view.check_fresh()
-            .and_then(|()| caller.check_standing(&view.snapshot))
-            .map(|()| (delivery, leaseholder))
+        self.check_still_admitted(caller).await?;
+        Ok((delivery, leaseholder))
     }
 }

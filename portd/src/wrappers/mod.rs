@@ -6,8 +6,11 @@ mod leases;
 mod logins;
 mod pod_token;
 mod polling;
+mod remedy;
+mod revocation;
 mod tickets;
 mod waiting;
+mod withdrawn;
 
 use std::time::Duration;
 
@@ -19,7 +22,7 @@ use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{FetchReply, FetchRequest};
 use cloudtaser_protocol::{PublicKey, Reason, Refusal, Relay};
-use cloudtaser_store::{Store, StoreError, Token};
+
 use futures::FutureExt;
 pub use polling::Polling;
 pub use tickets::TicketKeys;
@@ -32,7 +35,6 @@ use crate::greeting::{PEER_TIMEOUT, PeerStream};
 use crate::port::Port;
 
 const REPLY_DEADLINE: Duration = Duration::from_secs(30);
-const REVOKE_ATTEMPTS: usize = 4;
 
 impl Port {
     /// Returns a request that has to wait for its answer.
@@ -44,8 +46,15 @@ impl Port {
         request: Result<FetchRequest, Refusal>,
     ) -> Option<Box<Waiting>> {
         let mut record = Record::new(Event::Delivery);
+        let is_known = match request.as_ref().ok().and_then(caller::claimed_cluster) {
+            Some(cluster) if self.registry.is_unread(&cluster) => {
+                Box::pin(self.registry.confirm_cluster(&cluster)).await
+            }
+            _ => Ok(()),
+        };
         let admitted = request.and_then(|request| {
-            let caller = self.admit(&request, peer, &mut record)?;
+            let caller = self.admit(&request, peer, &mut record);
+            let caller = is_known.and(caller)?;
             Ok((
                 self.limits.admit(&caller.identity.cluster)?,
                 caller,
@@ -101,6 +110,12 @@ impl Port {
         refusal
     }
 
+    /// By its cluster's record as it was in the store a moment ago.
+    async fn check_still_admitted(&self, caller: &Caller) -> Result<(), Refusal> {
+        Box::pin(self.registry.confirm_cluster(&caller.identity.cluster)).await?;
+        caller.check_standing(&self.registry.current().snapshot)
+    }
+
     fn admit(
         &self,
         request: &FetchRequest,
@@ -129,24 +144,6 @@ impl Port {
         // A stale copy can neither admit nor refuse a cluster.
         view.check_fresh()?;
         caller
-    }
-}
-
-/// Its leases end with it. A token that cannot be revoked lapses after its period.
-async fn revoke(store: &Store, token: &Token) -> Result<(), StoreError> {
-    let (mut backoff, mut attempts) = (cloudtaser_link::Backoff::default(), 1..REVOKE_ATTEMPTS);
-    loop {
-        match store.revoke(token).await {
-            // It has ended already, or its policy was deleted with its grant.
-            Ok(()) | Err(StoreError::Denied) => return Ok(()),
-            Err(_) if attempts.next().is_some() => backoff.wait().await,
-            Err(error) => {
-                tracing::warn!(
-                    "a workload's token was not revoked and will lapse by itself: {error}"
-                );
-                return Err(error);
-            }
-        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Checks a pod token against its cluster's signing keys in the registry. The cluster is not called.
 
-use cloudtaser_protocol::introduction::ClusterIdentity;
 use cloudtaser_protocol::{Label, POD_TOKEN_AUDIENCE, Reason, Refusal, Secret};
+use cloudtaser_registry::Cluster;
 use jsonwebtoken::errors::ErrorKind;
 use serde::Deserialize;
 
@@ -29,15 +29,13 @@ pub struct Object {
 pub fn verify(
     token: Option<&Secret>,
     name: &Label,
-    cluster: &ClusterIdentity,
+    cluster: &Cluster,
 ) -> Result<PodClaims, Refusal> {
     let refuse = Refusal::bad_pod_token;
-    let foreign = |why: &str| {
-        Reason::PodTokenInvalid.refuse(
-            format!("the pod token {why} that {name} was introduced with"),
-            format!(
-                "If the API server's has changed, on the EU host: cloudtaser-cli source introduce {name} --replace"
-            ),
+    let not_followed_yet = |why: &str| {
+        Reason::SigningKeyUnknown.refuse(
+            format!("the pod token {why} that the Port has for {name}"),
+            "If this lasts, see the condition SigningKeysTrusted: kubectl describe cloudtaserlinks",
         )
     };
     let token = token
@@ -45,14 +43,15 @@ pub fn verify(
         .filter(|token| !token.is_empty())
         .ok_or_else(|| refuse("is missing"))?;
     let header = jsonwebtoken::decode_header(token).map_err(|_| refuse("is not a JWT"))?;
-    let key =
-        key_set::key_named(&cluster.signing_keys, header.kid.as_deref()).ok_or_else(|| {
-            Reason::SigningKeyUnknown.refuse(
-            format!("the pod token is signed by none of the keys that the Port has for {name}"),
-            "If this lasts, see the condition SigningKeysTrusted: kubectl describe cloudtaserlinks",
-        )
-        })?;
-    let rules = key_set::rules(&key, cluster, POD_TOKEN_AUDIENCE);
+    let key = key_set::key_named(&cluster.identity.signing_keys, header.kid.as_deref())
+        .ok_or_else(|| not_followed_yet("is signed by none of the keys"))?;
+    let issuers = Vec::from_iter(
+        [&cluster.identity.issuer]
+            .into_iter()
+            .chain(&cluster.previous_issuer)
+            .map(String::as_str),
+    );
+    let rules = key_set::rules(&key, &issuers, POD_TOKEN_AUDIENCE);
     match jsonwebtoken::decode::<Claims>(token, &key, &rules).map_err(|error| error.into_kind()) {
         Ok(token) => Ok(token.claims.kubernetes),
         Err(ErrorKind::ExpiredSignature) => Err(refuse("has expired")),
@@ -61,7 +60,7 @@ pub fn verify(
             "Set both clocks by NTP.",
         )),
         Err(ErrorKind::InvalidAudience) => Err(refuse("has the wrong audience")),
-        Err(ErrorKind::InvalidIssuer) => Err(foreign("has another issuer than the one")),
+        Err(ErrorKind::InvalidIssuer) => Err(not_followed_yet("has another issuer than the one")),
         Err(ErrorKind::Json(_) | ErrorKind::MissingRequiredClaim(_)) => {
             Err(refuse("is not bound to a pod"))
         }

@@ -1,7 +1,7 @@
 //! Polls each watched KV path once in an interval, however many pods watch it. Its watchers' identities take turns, so
 //! one that has lost its right finds out too.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -9,16 +9,17 @@ use std::time::{Duration, Instant};
 use cloudtaser_delivery::marks::{DENIED, Tracker, of_poll, without_value};
 use cloudtaser_protocol::wire::Mark;
 use cloudtaser_store::{LoginError, Part, ReadError, StoreError, Token};
-use futures::{StreamExt, stream};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::caller::Identity;
-use super::revoke;
+use super::revocation::revoke;
 use crate::port::{Port, StoreInUse};
 
-/// A quarter of the Port's requests to the store, so that starts keep the rest.
+/// A quarter of a mount's queue, so that starts keep the rest.
 const CONCURRENT_POLLS: usize = 16;
 /// A token keeps its rights when its workload is taken out of its role, so it is not used for long.
 const LOGIN_LIFETIME: Duration = Duration::from_secs(300);
@@ -26,7 +27,7 @@ const LOGIN_LIFETIME: Duration = Duration::from_secs(300);
 pub struct Polling {
     pub interval: watch::Sender<Duration>,
     watched: Mutex<Watched>,
-    /// Changes when a round has ended.
+    /// Changes when one mount's round has ended.
     rounds: watch::Sender<()>,
 }
 
@@ -45,8 +46,15 @@ struct Audience {
     login: Arc<Login>,
     /// Then it learns nothing from the polls of others.
     denied: AtomicBool,
-    /// What the last round found for it.
-    polled: Mutex<Option<Mark>>,
+    polled: Mutex<Polled>,
+}
+
+/// What the last round found for an audience.
+#[derive(Default)]
+struct Polled {
+    mark: Option<Mark>,
+    /// By which a watcher counts each round once.
+    round: u64,
 }
 
 struct Login {
@@ -71,32 +79,27 @@ impl Polling {
 
     /// Waits until one of the paths has changed from its mark, and returns the new marks.
     pub(super) async fn changed(&self, identity: &Identity, held: Vec<Mark>) -> Vec<Mark> {
-        let mut all = Vec::from_iter(
-            held.into_iter()
-                .map(|mark| (self.join(identity, &mark), Tracker::new(mark))),
-        );
+        let watch = |mark: Mark| {
+            let audience = self.join(identity, &mark);
+            let round = audience.polled.lock().round;
+            (audience, round, Tracker::new(mark))
+        };
+        let mut all = Vec::from_iter(held.into_iter().map(watch));
         let mut rounds = self.rounds.subscribe();
-        while rounds.changed().await.is_ok() {
-            let mut changed = false;
-            for (audience, tracker) in &mut all {
-                changed |= audience
-                    .polled
-                    .lock()
-                    .as_ref()
-                    .is_some_and(|polled| tracker.sees(polled));
-            }
-            if changed {
-                break;
+        let mut changed = false;
+        while !changed && rounds.changed().await.is_ok() {
+            for (audience, counted_round, tracker) in &mut all {
+                let polled = audience.polled.lock();
+                if std::mem::replace(counted_round, polled.round) != polled.round {
+                    changed |= polled.mark.as_ref().is_some_and(|mark| tracker.sees(mark));
+                }
             }
         }
-        all.iter().map(|(_, tracker)| tracker.latest()).collect()
+        all.iter().map(|(_, _, tracker)| tracker.latest()).collect()
     }
 
     fn join(&self, identity: &Identity, held: &Mark) -> Arc<Audience> {
-        let identity = &held
-            .role
-            .parse()
-            .map_or_else(|_| identity.clone(), |shared| identity.under(shared));
+        let identity = &identity.under_shared(&held.role);
         let Watched { paths, logins } = &mut *self.watched.lock();
         let new_login = || {
             Arc::new(Login {
@@ -117,7 +120,7 @@ impl Polling {
                 let audience = Arc::new(Audience {
                     login,
                     denied: (held.fingerprint == DENIED).into(),
-                    polled: None.into(),
+                    polled: Mutex::default(),
                 });
                 audiences.push_back(audience.clone());
                 audience
@@ -145,28 +148,48 @@ impl Polling {
 impl Port {
     pub async fn keep_polling(&self) {
         let mut interval = self.polling.interval.subscribe();
+        // Each mount has rounds of its own, so a slow one only misses some of those.
+        let mut under_way = FuturesUnordered::new();
+        let mut busy_mounts = BTreeSet::new();
         loop {
-            let (started, (paths, unused)) = (Instant::now(), self.polling.next_round());
+            let (paths, unused) = self.polling.next_round();
             if self.registry.current().check_fresh().is_ok() {
-                let poll =
-                    async |(path, audiences): (String, _)| self.poll_for(&path, audiences).await;
-                stream::iter(paths)
-                    .for_each_concurrent(CONCURRENT_POLLS, poll)
-                    .await;
-                self.polling.rounds.send_replace(());
+                let store = self.registry.store();
+                let mut by_mount = BTreeMap::<String, Paths>::new();
+                for (path, audiences) in paths {
+                    by_mount
+                        .entry(store.client.likely_mount_of(&path))
+                        .or_default()
+                        .insert(path, audiences);
+                }
+                for (mount, paths) in by_mount {
+                    if busy_mounts.insert(mount.clone()) {
+                        under_way.push(self.poll_all(paths).map(|()| Some(mount)).left_future());
+                    }
+                }
             }
-            let end = async |login: Arc<Login>| end(login.session.lock().await.take()).await;
-            stream::iter(unused)
-                .for_each_concurrent(CONCURRENT_POLLS, end)
-                .await;
-            let pause = interval
-                .borrow_and_update()
-                .saturating_sub(started.elapsed());
-            tokio::select! {
-                () = sleep(pause) => {}
-                _ = interval.changed() => {}
+            under_way.push(end_all(unused).map(|()| None).right_future());
+            let mut pause = std::pin::pin!(sleep(*interval.borrow_and_update()));
+            loop {
+                tokio::select! {
+                    Some(finished) = under_way.next() => {
+                        if let Some(mount) = finished {
+                            busy_mounts.remove(&mount);
+                        }
+                    }
+                    () = &mut pause => break,
+                    _ = interval.changed() => break,
+                }
             }
         }
+    }
+
+    async fn poll_all(&self, paths: Paths) {
+        let poll = async |(path, audiences): (String, _)| self.poll_for(&path, audiences).await;
+        stream::iter(paths)
+            .for_each_concurrent(CONCURRENT_POLLS, poll)
+            .await;
+        self.polling.rounds.send_replace(());
     }
 
     /// A denied audience asks again only when it is its turn, and then the next one polls for the others.
@@ -179,7 +202,9 @@ impl Port {
                 _ = denied.map(|denied| audience.denied.store(denied, Ordering::Relaxed));
                 shared = Some(polled).filter(|_| !audience.denied.load(Ordering::Relaxed));
             }
-            *audience.polled.lock() = match audience.denied.load(Ordering::Relaxed) {
+            let mut polled = audience.polled.lock();
+            polled.round += 1;
+            polled.mark = match audience.denied.load(Ordering::Relaxed) {
                 true => Some(without_value(path, DENIED)),
                 false => shared.clone().flatten(),
             };
@@ -188,13 +213,18 @@ impl Port {
 
     /// Nothing if the store cannot say.
     async fn poll_as(&self, login: &Login, path: &str) -> Option<Mark> {
+        if login
+            .identity
+            .withheld_by(&self.registry.current().snapshot, path)
+            .is_some()
+        {
+            return Some(without_value(path, DENIED));
+        }
         let store = self.registry.store();
         loop {
             let (token, is_new) = match self.token_for(login, &store).await {
                 Ok(token) => token,
-                Err(LoginError::NoRole | LoginError::NotBound) => {
-                    return Some(without_value(path, DENIED));
-                }
+                Err(error) if error.is_no_grant() => return Some(without_value(path, DENIED)),
                 Err(_) => return None,
             };
             return match store.client.read_secret(&token, path, Part::KeyValue).await {
@@ -238,6 +268,13 @@ impl Port {
         });
         Ok((token, true))
     }
+}
+
+async fn end_all(logins: Vec<Arc<Login>>) {
+    let end = async |login: Arc<Login>| end(login.session.lock().await.take()).await;
+    stream::iter(logins)
+        .for_each_concurrent(CONCURRENT_POLLS, end)
+        .await;
 }
 
 async fn end(session: Option<Session>) {

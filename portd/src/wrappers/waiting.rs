@@ -1,20 +1,26 @@
 //! The requests that show a ticket and carry no value: a watch, a renewal and a revocation.
 
-use cloudtaser_audit::Record;
+use std::pin::pin;
+use std::time::Duration;
+
+use cloudtaser_audit::{Event, Record};
 use cloudtaser_link::limits::Place;
 use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{FetchRequest, Notice, Ticket};
+use cloudtaser_protocol::wire::{FetchRequest, Lease, Mark, Notice, Ticket};
 use cloudtaser_protocol::{Label, Reason, Refusal, Secret};
 use cloudtaser_store::Token;
 use tokio::io::AsyncReadExt;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 
+use super::answer;
 use super::caller::Caller;
-use super::{answer, revoke};
 use crate::greeting::PeerStream;
 use crate::port::Port;
-use crate::store_fault;
+
+/// Under the time for which a wrapper outlives its app. The record is written later, if it takes longer.
+const REVOCATION_ANSWER: Duration = Duration::from_secs(2);
 
 /// All that is kept of a request that may wait for months.
 pub struct Waiting {
@@ -22,6 +28,8 @@ pub struct Waiting {
     caller: Caller,
     ticket: Ticket,
     purpose: Purpose,
+    /// Absent for a watch, which has no records.
+    record: Option<Box<Record>>,
     _places: (Place<Label>, Option<OwnedSemaphorePermit>),
 }
 
@@ -49,52 +57,156 @@ impl Port {
                 return None;
             }
         };
-        if purpose != Purpose::Watch {
-            record.paths = ticket
-                .leases
-                .iter()
-                .map(|lease| lease.path.clone())
-                .collect();
+        record.paths = ticket
+            .leases
+            .iter()
+            .map(|lease| lease.path.clone())
+            .collect();
+        if record.event == Event::Renewal {
             // It releases nothing, so a full disk here must not end a running app's lease.
-            _ = self.audit.allowed(record).await;
+            _ = self.audit.allowed(record.clone()).await;
         }
+        let record = (purpose != Purpose::Watch).then(|| record.into());
         Some(Box::new(Waiting {
             stream,
             caller,
             ticket,
             purpose,
+            record,
             _places: (of_the_cluster, of_a_watcher),
         }))
     }
 
     pub async fn attend(&self, mut waiting: Box<Waiting>) {
-        let (ticket, caller, purpose) = (
-            std::mem::take(&mut waiting.ticket),
-            &waiting.caller,
-            waiting.purpose,
-        );
-        let token = ticket.store_token.clone().map(Token);
-        let outcome = match purpose {
-            Purpose::Revoke => Some(self.wait_for_news(caller, ticket, purpose).await),
-            _ => tokio::select! {
-                outcome = self.wait_for_news(caller, ticket, purpose) => Some(outcome),
-                // The wrapper sends nothing more, so this is its end.
-                _ = waiting.stream.read_u8() => None,
-                refusal = self.no_longer_admitted(caller) => Some(Err(refusal)),
-            },
-        };
-        let is_revoked = caller
-            .check_standing(&self.registry.current().snapshot)
-            .is_err_and(|it| it.is(Reason::ClusterRevoked));
-        if let Some(token) = token.filter(|_| is_revoked) {
-            _ = Box::pin(revoke(&self.registry.store().client, &token)).await;
+        let Ticket {
+            marks,
+            store_token,
+            leases,
+            ..
+        } = std::mem::take(&mut waiting.ticket);
+        match (store_token.map(Token), waiting.record.take()) {
+            (Some(token), Some(record)) if waiting.purpose == Purpose::Revoke => {
+                Box::pin(self.attend_revocation(waiting, &token, &leases, &record)).await;
+            }
+            (Some(token), Some(record)) => {
+                Box::pin(self.attend_renewal(waiting, &token, &leases, &record)).await
+            }
+            _ => self.attend_watch(waiting, marks).await,
         }
-        if let Some(outcome) = outcome {
-            Box::pin(answer(
-                waiting.stream,
-                outcome.map_or_else(Outcome::Refusal, Outcome::Notice),
+    }
+
+    async fn attend_watch(&self, mut waiting: Box<Waiting>, marks: Vec<Mark>) {
+        let caller = &waiting.caller;
+        let watch = async {
+            let marks = self.polling.changed(&caller.identity, marks).await;
+            let seen = Box::pin(self.seal_ticket(
+                caller,
+                &Ticket {
+                    marks,
+                    ..Ticket::default()
+                },
             ))
-            .await;
+            .await?;
+            Ok(Notice {
+                watch_ticket: Some(seen),
+                lease_ticket: None,
+            })
+        };
+        let outcome = tokio::select! {
+            outcome = watch => outcome,
+            // The wrapper sends nothing more, so this is its end.
+            _ = waiting.stream.read_u8() => return,
+            refusal = self.no_longer_admitted(caller) => Err(refusal),
+        };
+        Box::pin(tell(waiting.stream, outcome)).await;
+    }
+
+    async fn attend_renewal(
+        &self,
+        mut waiting: Box<Waiting>,
+        token: &Token,
+        leases: &[Lease],
+        record: &Record,
+    ) {
+        let caller = &waiting.caller;
+        let renew = async {
+            let others = self
+                .keep_leases(
+                    caller,
+                    token,
+                    leases,
+                    waiting.purpose == Purpose::RenewToTheEnd,
+                )
+                .await?;
+            if others.is_empty() {
+                return Ok(Notice::default());
+            }
+            let rest = Ticket {
+                store_token: Some(token.0.clone()),
+                leases: others,
+                ..Ticket::default()
+            };
+            Ok(Notice {
+                lease_ticket: Some(self.seal_ticket(caller, &rest).await?),
+                watch_ticket: None,
+            })
+        };
+        let mut must_end = false;
+        let outcome = tokio::select! {
+            // A removal comes first, so that no lease is renewed past one.
+            biased;
+            removal = self.grant_removed(caller, leases) => {
+                must_end = true;
+                Some(Err(Reason::TicketDead.refuse(format!("the leases end with {removal}"), "")))
+            }
+            refusal = self.no_longer_admitted(caller) => Some(Err(refusal)),
+            outcome = renew => Some(outcome),
+            _ = waiting.stream.read_u8() => None,
+        };
+        must_end |= caller
+            .check_standing(&self.registry.current().snapshot)
+            .is_err_and(|refusal| refusal.is(Reason::ClusterRevoked));
+        let store = caller.identity.at(&self.registry.store().client);
+        let end = async {
+            if must_end {
+                _ = self.end_leases(&store, token, leases, record).await;
+            }
+        };
+        let tell_wrapper = async {
+            match outcome {
+                Some(Err(refusal)) if refusal.is(Reason::TicketDead) => {
+                    let record = Record {
+                        paths: record.paths.clone(),
+                        ..Record::like(record, Event::Renewal)
+                    };
+                    tell(
+                        waiting.stream,
+                        Err(self.audit.refused(record, refusal).await),
+                    )
+                    .await;
+                }
+                Some(outcome) => tell(waiting.stream, outcome).await,
+                None => {}
+            }
+        };
+        tokio::join!(end, tell_wrapper);
+    }
+
+    async fn attend_revocation(
+        &self,
+        waiting: Box<Waiting>,
+        token: &Token,
+        leases: &[Lease],
+        record: &Record,
+    ) {
+        let store = waiting.caller.identity.at(&self.registry.store().client);
+        let mut ending = pin!(self.end_leases(&store, token, leases, record));
+        match timeout(REVOCATION_ANSWER, &mut ending).await {
+            Ok(Err(failure)) if failure.is(Reason::RevocationFailed) => {
+                tell(waiting.stream, Err(failure)).await
+            }
+            Ok(_) => tell(waiting.stream, Ok(Notice::default())).await,
+            Err(_) => _ = tokio::join!(tell(waiting.stream, Ok(Notice::default())), ending),
         }
     }
 
@@ -115,50 +227,6 @@ impl Port {
         Ok((ticket, place))
     }
 
-    async fn wait_for_news(
-        &self,
-        caller: &Caller,
-        ticket: Ticket,
-        purpose: Purpose,
-    ) -> Result<Notice, Refusal> {
-        let Some(token) = ticket.store_token.map(Token) else {
-            let marks = self.polling.changed(&caller.identity, ticket.marks).await;
-            let seen = Box::pin(self.seal_ticket(
-                caller,
-                &Ticket {
-                    marks,
-                    ..Ticket::default()
-                },
-            ))
-            .await?;
-            return Ok(Notice {
-                watch_ticket: Some(seen),
-                lease_ticket: None,
-            });
-        };
-        if purpose == Purpose::Revoke {
-            let revoked = Box::pin(revoke(&self.registry.store().client, &token)).await;
-            return revoked
-                .map(|()| Notice::default())
-                .map_err(store_fault::of_request);
-        }
-        let leases =
-            Box::pin(self.keep_leases(&token, &ticket.leases, purpose == Purpose::RenewToTheEnd))
-                .await?;
-        if leases.is_empty() {
-            return Ok(Notice::default());
-        }
-        let rest = Ticket {
-            store_token: Some(token.0),
-            leases,
-            ..Ticket::default()
-        };
-        Ok(Notice {
-            lease_ticket: Some(Box::pin(self.seal_ticket(caller, &rest)).await?),
-            watch_ticket: None,
-        })
-    }
-
     async fn no_longer_admitted(&self, caller: &Caller) -> Refusal {
         let mut changes = self.registry.changes();
         loop {
@@ -169,4 +237,12 @@ impl Port {
             _ = changes.changed().await;
         }
     }
+}
+
+async fn tell(stream: PeerStream, outcome: Result<Notice, Refusal>) {
+    answer(
+        stream,
+        outcome.map_or_else(Outcome::Refusal, Outcome::Notice),
+    )
+    .await;
 }

@@ -80,7 +80,7 @@ fn each_filter_picks_its_records() {
 }
 
 #[test]
-fn a_follower_loses_nothing_to_rotation_and_only_the_oldest_files_go() {
+fn a_follower_loses_nothing_to_rotation_and_older_files_are_archived() {
     let rig = Rig::new();
     let (app, folder) = (rig.plain_app(), &rig.eu.shell.folder);
     let settings = fs::read_to_string(folder.join("port.toml")).unwrap();
@@ -106,16 +106,17 @@ fn a_follower_loses_nothing_to_rotation_and_only_the_oldest_files_go() {
         app.is_served();
         follower.wait_for_log("allowed delivery", round).unwrap();
     }
-    assert_eq!(
-        rig.eu.shell.run("echo audit.*").unwrap(),
-        "audit.jsonl audit.jsonl.000002 audit.jsonl.000003\n"
-    );
+    cloudtaser_rig::until("the oldest file to be archived", || {
+        rig.eu.shell.run("echo audit.*").unwrap()
+            == "audit.jsonl audit.jsonl.000002 audit.jsonl.000003\n"
+    })
+    .unwrap();
     assert_eq!(follower.log().matches("allowed ").count(), 4);
     let ran = rig
         .eu
         .shell
         .attempt("cloudtaser-cli source audit", "")
         .unwrap();
-    assert_eq!(ran.stdout.lines().count(), 3);
-    assert_has!(ran.stderr, "Skipped 2 lines");
+    assert_eq!(ran.stdout.lines().count(), 4);
+    assert_has!(ran.stderr, "Skipped 3 lines");
 }

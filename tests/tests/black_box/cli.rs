@@ -90,13 +90,16 @@ fn bootstrap_can_be_repeated_and_a_failed_one_leaves_nothing() {
         "Nothing was changed",
         "--change-store"
     );
-    admin
-        .with("BAO_NAMESPACE", "root")
-        .run(&format!("{bootstrap} --change-store"))
-        .unwrap();
+    // The store's own name for its top namespace means the same as none.
+    admin.with("BAO_NAMESPACE", "root").run(bootstrap).unwrap();
+    let elsewhere = edited.replace(&store.url(), "https://old-store.example.eu");
+
+    fs::write(settings.join("port.toml"), elsewhere).unwrap();
+    assert_has!(error_of(&admin, bootstrap), "--change-store");
+    admin.run(&format!("{bootstrap} --change-store")).unwrap();
     assert_has!(
         fs::read_to_string(settings.join("port.toml")).unwrap(),
-        r#"namespace = "root""#
+        store.url()
     );
     let trusted = store
         .admin("GET", "auth/cloudtaser/config", Value::Null)

@@ -3,8 +3,7 @@
 use cloudtaser_protocol::wire::FetchRequest;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::{Refusal, Secret};
-use cloudtaser_rig::eu::{EuHost, RelayHost};
-use cloudtaser_rig::process::Daemon;
+use cloudtaser_rig::eu::RelayHost;
 use cloudtaser_rig::shell::printed_command;
 use cloudtaser_rig::{eventually, until};
 use serde_json::{Value, json};
@@ -14,22 +13,6 @@ use crate::support::app::{App, Running};
 use crate::support::client::Caller;
 use crate::support::database::Database;
 use crate::support::{Rig, activate, cluster_key, error_of, kubernetes, succeeded};
-
-fn second_port(rig: &Rig) -> (EuHost, Daemon) {
-    let host = rig
-        .eu
-        .add_port(&rig.folder.path().join("second"), &[&rig.relay])
-        .unwrap();
-    let port = host.start_port().unwrap();
-    until("both Ports", || {
-        rig.operator
-            .wait_for("Ready", "Ready")
-            .unwrap()
-            .contains("deliver: 2")
-    })
-    .unwrap();
-    (host, port)
-}
 
 /// Says its database user at each start.
 fn with_a_lease(rig: &Rig, database: &Database, seconds: u32) -> (App, Running, String) {
@@ -56,7 +39,7 @@ fn state_of(rig: &Rig) -> Value {
 #[test]
 fn a_suspension_holds_on_every_port_and_open_stream_and_running_apps_go_on() {
     let rig = Rig::new().polling_each_second();
-    let (app, _second) = (rig.plain_app(), second_port(&rig));
+    let (app, _second) = (rig.plain_app(), rig.second_port());
     let mut running = app.with("ROTATION", "restart").script(ANNOUNCE);
     running.prints("started plain");
     // The broker has no say over these any more.
@@ -177,7 +160,7 @@ fn a_planned_change_of_the_port_the_relay_and_the_ticket_key_disturbs_nothing() 
         .shell
         .run("cloudtaser-cli source ports rotate-ticket-key")
         .unwrap();
-    let (eu, _port) = second_port(&rig);
+    let (eu, _port) = rig.second_port();
     assert_has!(
         rig.eu
             .shell
@@ -252,7 +235,7 @@ fn a_stolen_ports_logins_end_and_running_apps_get_new_leases() {
     };
     assert_eq!(reads(), 200);
 
-    let (eu, _port) = second_port(&rig);
+    let (eu, _port) = rig.second_port();
     // The thief has been at the registry.
     rig.store
         .admin(

@@ -70,9 +70,17 @@ fn operator_with(rig: &Rig, values: &str) -> Operator {
     rig.new_cluster(&["--admission", file.to_str().unwrap()])
 }
 
-/// On loopback there is no controller manager, so this makes the reviewer's token first.
 fn connect(operator: &Operator, mount: &str) -> String {
-    let (namespace, name) = (&operator.namespace, "cloudtaser-token-reviewer");
+    make_reviewer(&operator.namespace);
+    format!(
+        "cloudtaser-cli target connect -n {} --auth-path {mount}",
+        operator.namespace
+    )
+}
+
+/// On loopback there is no controller manager to make the reviewer's token.
+pub fn make_reviewer(namespace: &str) {
+    let name = "cloudtaser-token-reviewer";
     let create = |kind, object| {
         kubernetes()
             .api(
@@ -90,7 +98,6 @@ fn connect(operator: &Operator, mount: &str) -> String {
         "secrets",
         json!({ "metadata": metadata, "type": "kubernetes.io/service-account-token", "stringData": { "token": token } }),
     );
-    format!("cloudtaser-cli target connect -n {namespace} --auth-path {mount}")
 }
 
 fn direct(app: &App) -> App {

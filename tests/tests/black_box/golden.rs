@@ -44,6 +44,12 @@ fn settings_and_audit_records_open_whole() {
         records(shell.run("cloudtaser-cli source audit --json").unwrap()),
         records(golden("audit.jsonl"))
     );
+    let archive = "audit-archive/000001-2026-01-02";
+    let archived = shell.run(&format!(
+        "mkdir -p {archive} && gzip < audit.jsonl > {archive}/prod.shop.allowed.jsonl.gz && : > audit.jsonl && \
+         cloudtaser-cli source audit --json"
+    ));
+    assert_eq!(records(archived.unwrap()), records(golden("audit.jsonl")));
 }
 
 #[test]
@@ -117,6 +123,50 @@ fn the_ports_copy_of_the_registry_opens_whole() {
     assert_eq!(
         written.parse::<Value>().unwrap(),
         stored.parse::<Value>().unwrap()
+    );
+}
+
+#[test]
+fn what_a_port_remembers_opens_whole() {
+    let stored = golden("withdrawals.json");
+    let written = cloudtaser_registry::Memory::from_json(&stored)
+        .unwrap()
+        .to_json();
+    assert_eq!(
+        written.parse::<Value>().unwrap(),
+        stored.parse::<Value>().unwrap()
+    );
+}
+
+#[test]
+fn a_withdrawal_is_found_on_its_page_and_the_others_stay() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::start(&folder.path().join("store"), Storage::Memory).unwrap();
+    let eu = EuHost::bootstrap(&folder.path().join("eu"), &store, &[]).unwrap();
+    let path = |record: &str| format!("cloudtaser-registry/data/{record}");
+    for (record, file) in [
+        ("clusters/prod", "prod"),
+        ("withdrawals/9", "withdrawals-page"),
+        ("changes", "changes"),
+    ] {
+        let body = format!(r#"{{"data":{}}}"#, golden(&format!("registry/{file}.json")));
+        store.admin("POST", &path(record), body).unwrap();
+    }
+    let read = |record| store.admin("GET", &path(record), "").unwrap()["data"]["data"].take();
+    let rows = || {
+        read("withdrawals/9")["rows"]
+            .as_str()
+            .unwrap()
+            .parse::<Value>()
+            .unwrap()
+    };
+    let mut expected = rows();
+    expected["prod.shop.api path secret/data/shop"]["stage"] = "lifted".into();
+    eu.grant("prod shop/api secret/data/shop").unwrap();
+    assert_eq!(rows(), expected);
+    assert_eq!(
+        read("changes")["latest"][0],
+        "00000000000000a1 clusters/prod"
     );
 }
 

@@ -357,12 +357,14 @@ fn a_shared_role_admits_exact_pairs_and_says_that_it_shares() {
     rig.eu
         .grant(&format!("prod {first} {} --role {shared_role}", a.paths))
         .unwrap();
-    let printed = rig
-        .eu
-        .grant(&format!(
-            "prod {second} secret/data/{b}/x --role {shared_role}"
-        ))
-        .unwrap();
+    let joining = format!("prod {second} secret/data/{b}/x --role {shared_role}");
+    assert_has!(
+        format!("{:#}", rig.eu.grant(&joining).unwrap_err()),
+        format!("{second} would also read {}", a.paths),
+        format!("{first}, which shares the role {shared_role}, would also read secret/data/{b}/x"),
+        "nothing was granted"
+    );
+    let printed = rig.eu.grant(&format!("{joining} --yes")).unwrap();
     assert_has!(
         printed,
         "share the role, and so all of its paths",
@@ -374,11 +376,7 @@ fn a_shared_role_admits_exact_pairs_and_says_that_it_shares() {
     let app = |workload| App::new(&rig.operator, workload, &a.paths).with("ROLE", &shared_role);
     app(&first).is_served();
     app(&second).is_served();
-    assert_has!(
-        app(&crossed).refused(),
-        "has no grant",
-        format!("--role {shared_role}")
-    );
+    assert_has!(app(&crossed).refused(), "has no grant", "--role shared_");
     let lists = json!({ "bound_claims": { "namespace": [a.pod.namespace, b], "service_account": ["web", "job"] } });
     assert!(rig.login(&weak_role(lists), "prod", &crossed).is_some());
 }

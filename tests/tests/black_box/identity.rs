@@ -250,12 +250,6 @@ fn a_voucher_without_its_pods_token_gets_nothing() {
             Some(kubernetes().pod_token(&app.pod, "vault").unwrap()),
             "wrong audience",
         ),
-        (
-            Some(resigned(&app.token, |claims| {
-                claims["iss"] = "https://other".into()
-            })),
-            "another issuer",
-        ),
         (without("aud"), "is not bound to a pod"),
         (without("exp"), "is not bound to a pod"),
         (Some(other.token), "name different pods"),
@@ -267,6 +261,14 @@ fn a_voucher_without_its_pods_token_gets_nothing() {
         assert_has!(message, cause);
         assert_eq!(record["pod"], app.pod.name);
     }
+
+    // The cluster's issuer may have just changed, so this one is worth another try.
+    let mut caller = Caller::new(&shared().operator, &app);
+    caller.request.pod_token =
+        Some(resigned(&app.token, |claims| claims["iss"] = "https://other".into()).into());
+    let refusal = caller.fetch().unwrap_err();
+    assert!(refusal.retry);
+    assert_has!(refusal.to_string(), "another issuer");
 }
 
 #[test]

@@ -376,7 +376,12 @@ fn a_revocation_voids_a_stolen_token_before_or_after_the_thief_has_used_it() {
     };
     let unused = rig.eu.introduce(&name).unwrap();
     revoke();
-    assert_has!(failed(activate(&thief, &unused)), "source introduce");
+    // No Port admits it to the relay, so no refusal comes and the command would wait its whole minute.
+    let impatient = format!("{} --timeout 8s", thief.activate_command());
+    assert_has!(
+        failed(kubernetes().shell.attempt(&impatient, &unused).unwrap()),
+        "source introduce"
+    );
 
     succeeded(activate(&thief, &rig.eu.introduce(&name).unwrap()));
     let app = app_in(&thief, &name);

@@ -277,10 +277,7 @@ fn teardown_shows_and_asks_and_leaves_what_others_made() {
         rig.store.admin("GET", &app.paths, Value::Null).unwrap()["data"]["data"]["PW"],
         "plain"
     );
-    assert_has!(
-        rig.eu.admin.run(teardown).unwrap(),
-        "holds nothing of CloudTaser"
-    );
+    assert_has!(error_of(&rig.eu.admin, teardown), "nothing");
 }
 
 #[test]

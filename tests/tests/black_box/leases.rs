@@ -12,15 +12,15 @@ use serde_json::json;
 use crate::support::app::{App, Running};
 use crate::support::client::Caller;
 use crate::support::database::{Database, renewed_at};
-use crate::support::{Rig, shared};
+use crate::support::{Rig, shared, succeeded};
 
-const AS_VARIABLES: &str = "username=PGUSER,password=PGPASSWORD";
-const QUERY: &str = r#"psql -Atc 'select current_user' "$DATABASE" 2>&1"#;
+pub const AS_VARIABLES: &str = "username=PGUSER,password=PGPASSWORD";
+const QUERY: &str = r#"psql -Atc 'select session_user' "$DATABASE" 2>&1"#;
 
 static DATABASE: LazyLock<Database> = LazyLock::new(|| Database::start(shared()));
 
 /// Queries without end. It prints each user when it first gets in with it, and every error.
-fn keep_querying(app: &App, load: &str) -> Running {
+pub fn keep_querying(app: &App, load: &str) -> Running {
     app.script(&format!(
         r#"load() {{ {load}; }}; trap load HUP; trap exit TERM; load
         while :; do said=$({QUERY}); [ "$said" = "$last" ] || echo "$said"; last=$said; sleep 0.5; done"#
@@ -28,7 +28,7 @@ fn keep_querying(app: &App, load: &str) -> Running {
 }
 
 #[track_caller]
-fn next_user(running: &mut Running) -> String {
+pub fn next_user(running: &mut Running) -> String {
     let said = running.next_line();
     assert!(said.starts_with("v-") && !said.contains(' '), "{said}");
     said
@@ -46,7 +46,7 @@ fn the_manuals_example_gives_a_pod_a_user_of_its_own() {
     };
     server
         .query(&format!(
-            "CREATE DATABASE shop; {}",
+            "CREATE DATABASE shop;\n\\c shop\n{}",
             example("sql").replace('…', "a pass phrase")
         ))
         .unwrap();
@@ -84,15 +84,22 @@ fn the_manuals_example_gives_a_pod_a_user_of_its_own() {
         .unwrap();
     assert_eq!(period(), 12 * 3600);
 
+    let run_sql = |sql: &str| {
+        app.script(&format!(
+            r#"psql -qAt -v ON_ERROR_STOP=1 -c '{sql}' "$DATABASE""#
+        ))
+        .finish()
+    };
+    succeeded(run_sql("CREATE TABLE orders AS SELECT 7 AS id"));
+    assert_eq!(succeeded(run_sql("SELECT id FROM orders")), "7\n");
+
     running.stop();
     let count = || {
         server
-            .query(&format!(
-                "select count(*) from pg_roles where rolname = '{user}'"
-            ))
+            .query("select count(*) from pg_roles where rolname like 'v-%'")
             .unwrap()
     };
-    until("the user to be dropped", || count() == "0\n").unwrap();
+    until("every user to be dropped", || count() == "0\n").unwrap();
 }
 
 #[test]
@@ -154,7 +161,7 @@ fn a_long_lease_ends_with_the_app_or_with_a_start_that_fails() {
         DATABASE.users_of(&app).is_empty()
     })
     .unwrap();
-    assert_eq!(rig.records(&app, "revocation").len(), 1);
+    until("its record", || rig.records(&app, "revocation").len() == 1).unwrap();
 
     assert_has!(
         app.with("EXEC_MODE", "true").refused(),

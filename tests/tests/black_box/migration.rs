@@ -149,3 +149,19 @@ fn a_plan_is_read_as_people_save_and_edit_it() {
         "shop/web would get kv/mail, secret/data/prod/shop/db\n"
     );
 }
+
+#[test]
+fn the_printed_commands_work_as_pasted_for_a_plan_with_a_space_in_its_name() {
+    let Shop { namespace, shell } = planned("plain", "");
+    let printed = shell
+        .run(&format!(
+            "cloudtaser-cli target discover -n {namespace} --output 'our $plan.toml'"
+        ))
+        .unwrap();
+    let copy = printed_command(&printed, "cloudtaser-cli target export-secrets").unwrap();
+    // As ssh does, it joins the words after the host and gives them to a shell.
+    let copied = shell.run(&format!(
+        "rm cloudtaser-plan.toml; ssh() {{ shift; sh -c \"$*\"; }}; {copy}"
+    ));
+    assert_has!(copied.unwrap(), "written from");
+}

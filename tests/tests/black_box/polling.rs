@@ -1,7 +1,6 @@
 //! What watching costs the store, and what a store that lags does to the watchers. A front counts the Port's requests
 //! to the real store, and stands in for a standby that is behind.
 
-use cloudtaser_rig::store::Storage;
 use cloudtaser_rig::until;
 use serde_json::json;
 
@@ -11,11 +10,8 @@ use crate::support::app::App;
 use crate::support::fake_store::FakeStore;
 
 fn rig_behind_a_front() -> (Rig, FakeStore) {
-    let mut front = None;
-    let rig = Rig::with_store(Storage::Memory, |store| {
-        vec![("BAO_ADDR", front.insert(FakeStore::start(store)).url())]
-    });
-    (rig.polling_each_second(), front.unwrap())
+    let (rig, front) = Rig::behind_a_front();
+    (rig.polling_each_second(), front)
 }
 
 fn wait_for_polls(front: &FakeStore, path: &str, polls: usize) {
@@ -113,4 +109,30 @@ fn a_stale_read_a_recreated_key_quick_writes_and_restarts_cause_no_flapping() {
     }
     wait_for_polls(&front, path, 3);
     assert_eq!(running.stop().stdout, "");
+}
+
+#[test]
+fn an_app_goes_back_to_a_value_only_on_the_active_nodes_word() {
+    let (rig, front) = rig_behind_a_front();
+    for path in ["kv/unversioned", "secret/data/versioned"] {
+        let write = |value: &str| rig.store.put(path, json!({ "PW": value })).unwrap();
+        write("first");
+        rig.eu.grant(&format!("prod lagging/web {path}")).unwrap();
+        let mut running = App::new(&rig.operator, "lagging/web", path)
+            .with("ROTATION", "restart")
+            .script(ANNOUNCE);
+        assert_eq!(running.next_line(), "started first");
+        let stale = rig.store.admin("GET", path, "").unwrap().to_string();
+        write("second");
+        assert_eq!(running.next_line(), "started second");
+
+        front.line.lock().unwrap().stale.insert(path.into(), stale);
+        wait_for_polls(&front, path, 12);
+        front.line.lock().unwrap().stale.clear();
+        write("third");
+        assert_eq!(running.next_line(), "started third");
+        write("first");
+        assert_eq!(running.next_line(), "started first");
+        running.stop();
+    }
 }

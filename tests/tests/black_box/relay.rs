@@ -55,7 +55,10 @@ fn tenant_commands_can_be_repeated_and_never_merge_strangers() {
 
     assert_has!(relay("validate"), "Tenants: 1");
     assert_has!(relay("tenant remove acme"), "Removed");
-    assert_has!(relay("tenant remove acme"), "There is no tenant acme");
+    assert_has!(
+        error_of(&shell, "cloudtaser-relay tenant remove acme"),
+        "there is no tenant acme"
+    );
     assert_has!(relay("tenant list"), "No tenant yet");
 }
 
@@ -87,7 +90,7 @@ fn a_bad_file_leaves_the_running_configuration_and_a_good_one_takes_effect() {
         rig.relay.daemon.signal(Signal::HUP).unwrap();
         rig.relay
             .daemon
-            .wait_for_log("the running configuration stays", reloads)
+            .wait_for_log("That file is not applied", reloads)
             .unwrap();
         assert_has!(rig.relay.daemon.log(), cause);
     }
@@ -304,7 +307,13 @@ fn a_cluster_follows_the_list_of_relays_and_remembers_it() {
         cli(&remove),
         format!("cloudtaser-relay tenant remove {}", rig.tenant())
     );
-    assert_has!(cli(&remove), "is not listed");
+    assert_has!(
+        error_of(
+            &rig.eu.shell,
+            &format!("cloudtaser-cli source relay {remove}")
+        ),
+        "is not listed"
+    );
 
     rig.operator
         .daemon

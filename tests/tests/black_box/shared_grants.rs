@@ -108,8 +108,7 @@ fn a_list_admits_only_its_namespaces_and_a_stricter_shared_grant_takes_nothing_a
     let widening = format!("cloudtaser-cli source grant prod {family}-a,{family}-b/web kv/other");
     assert_has!(
         error_of(&rig.eu.admin, &widening),
-        format!("would give {family}-a/web"),
-        path
+        format!("{family}-a/web would also read {path}")
     );
 
     rig.eu

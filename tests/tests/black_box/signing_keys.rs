@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cloudtaser_protocol::wire::{KeyOffer, Standing, Update, standing};
 use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, signing_keys};
 use cloudtaser_rig::kubernetes::Kubernetes;
+use cloudtaser_rig::operator::Operator;
 use cloudtaser_rig::shell::printed_command;
 use cloudtaser_rig::store::{Storage, Store};
 use cloudtaser_rig::system::{Plan, System};
@@ -16,6 +17,29 @@ use crate::support::app::App;
 use crate::support::client::{Broker, binding_of};
 use crate::support::fake_store::FakeStore;
 use crate::support::{Rig, cluster_key, error_of, kubernetes, shown_by};
+
+fn app_in(cluster: &Kubernetes, operator: &Operator) -> App {
+    let pod = cluster.pod("shop/web").unwrap();
+    let token = cluster.pod_token(&pod, POD_TOKEN_AUDIENCE).unwrap();
+    App {
+        settings: operator.wrapper_settings(&pod, &token, "kv/db").unwrap(),
+        pod,
+        token,
+        paths: "kv/db".into(),
+        is_direct: false,
+    }
+}
+
+/// As the kubelet would.
+fn renew_token_of(cluster: &Kubernetes, operator: &Operator) {
+    let token = cluster
+        .token("operator", "cloudtaser-operator", json!({}))
+        .unwrap();
+    cluster
+        .write_kubeconfig(&operator.shell.folder.join("kubeconfig"), &token)
+        .unwrap();
+    operator.daemon.restart().unwrap();
+}
 
 #[test]
 fn new_keys_are_taken_by_proof_by_approval_and_from_the_issuer() {
@@ -52,17 +76,7 @@ fn new_keys_are_taken_by_proof_by_approval_and_from_the_issuer() {
         .unwrap();
     store.put("kv/db", json!({ "PW": "plain" })).unwrap();
     eu.grant("prod shop/web kv/db").unwrap();
-    let new_app = || {
-        let pod = cluster.pod("shop/web").unwrap();
-        let token = cluster.pod_token(&pod, POD_TOKEN_AUDIENCE).unwrap();
-        App {
-            settings: operator.wrapper_settings(&pod, &token, "kv/db").unwrap(),
-            pod,
-            token,
-            paths: "kv/db".into(),
-            is_direct: false,
-        }
-    };
+    let new_app = || app_in(&cluster, &operator);
     let first = fs::read_to_string(cluster.signing_key_file()).unwrap();
     let [second, third, fourth] = [(); 3].map(|()| {
         rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)
@@ -70,16 +84,9 @@ fn new_keys_are_taken_by_proof_by_approval_and_from_the_issuer() {
             .serialize_pem()
     });
 
-    // The kubelet would give the operator a new token too.
     let switch_to = |key: &str| {
         cluster.change_keys(key, &[key]).unwrap();
-        let token = cluster
-            .token("operator", "cloudtaser-operator", json!({}))
-            .unwrap();
-        cluster
-            .write_kubeconfig(&operator.shell.folder.join("kubeconfig"), &token)
-            .and(operator.daemon.restart())
-            .unwrap();
+        renew_token_of(&cluster, &operator);
     };
 
     // A key that is published before it is used.
@@ -235,4 +242,78 @@ fn the_cluster_key_proves_no_signing_keys_without_the_operators_token_for_them()
         .unwrap();
         assert_eq!(record()["identity"]["signing_keys"] == trusted, !is_taken);
     }
+}
+
+#[test]
+fn a_new_issuer_is_followed_by_proof_or_held_for_approval() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::start(&folder.path().join("store"), Storage::Memory).unwrap();
+    let cluster = Arc::new(Kubernetes::start(&folder.path().join("cluster")).unwrap());
+    let plan = Plan {
+        folder: folder.path(),
+        cluster: "prod",
+        operator_namespace: "operator",
+        store_variables: &[],
+    };
+    let system = System::set_up(store, &cluster, &plan).unwrap();
+    let System {
+        operator,
+        eu,
+        store,
+        ..
+    } = &system;
+    store.put("kv/db", json!({ "PW": "plain" })).unwrap();
+    eu.grant("prod shop/web kv/db").unwrap();
+    let new_app = || app_in(&cluster, operator);
+    let early = new_app();
+
+    // As on AKS, the API server signs as the new issuer and still accepts the old one.
+    let key = fs::read_to_string(cluster.signing_key_file()).unwrap();
+    cluster
+        .change_keys_with(
+            &key,
+            &[&key],
+            &["--service-account-issuer", "https://second.internal"],
+        )
+        .unwrap();
+    new_app().is_served();
+    early.is_served();
+    assert_has!(
+        eu.shell.run("cloudtaser-cli source clusters list").unwrap(),
+        "https://second.internal"
+    );
+
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)
+        .unwrap()
+        .serialize_pem();
+    cluster
+        .change_keys_with(
+            &key,
+            &[&key],
+            &["--service-account-issuer", "https://third.internal"],
+        )
+        .unwrap();
+    renew_token_of(&cluster, operator);
+    let mut waiting = new_app().start();
+    waiting.retries("signed by none of the keys");
+    let message = shown_by(
+        &cluster.shell,
+        "kubectl describe cloudtaserlinks",
+        "source clusters approve",
+    );
+    let keys_alone = signing_keys::fingerprint(
+        &cluster
+            .api("GET", "/openid/v1/jwks", Value::Null)
+            .unwrap()
+            .to_string(),
+    );
+    let refused = error_of(
+        &eu.shell,
+        &format!("cloudtaser-cli source clusters approve prod --fingerprint {keys_alone}"),
+    );
+    assert_has!(refused, "https://third.internal", "nothing was changed");
+    eu.shell
+        .run(printed_command(&message, "cloudtaser-cli source clusters approve").unwrap())
+        .unwrap();
+    assert_eq!(waiting.environment()["PW"], "plain");
 }

@@ -36,10 +36,12 @@ pub fn a_backup_restores_onto_a_purged_host(scene: &Scene) {
         scene.error_of(&format!("dpkg -i {FOLDER}/1.0.0/cloudtaser-relay_*.deb")),
         "came from the installer"
     );
-    scene.sh(&format!(
-        "dpkg --purge cloudtaser-relay; {UPGRADE_PORT} --purge && {UPGRADE_RELAY} --purge"
-    ));
-    assert_eq!(scene.files(), scene.empty_host);
+    only_the_audit_log_outlives(
+        scene,
+        &format!(
+            "dpkg --purge cloudtaser-relay; {UPGRADE_PORT} --purge && {UPGRADE_RELAY} --purge"
+        ),
+    );
 
     // Another host has another secret for its credentials.
     scene.sh("rm -f /var/lib/systemd/credential.secret");
@@ -105,7 +107,24 @@ pub fn the_debs_install_upgrade_and_purge(scene: &Scene) {
     );
     scene.port_says("store ok; 1/1 relays");
 
-    let said = scene.sh(&format!("dpkg --purge {ALL} 2>&1"));
+    let said = only_the_audit_log_outlives(scene, &format!("dpkg --purge {ALL} 2>&1"));
     assert!(!said.contains("warning"), "{said}");
-    assert_eq!(scene.files(), scene.empty_host);
+}
+
+fn only_the_audit_log_outlives(scene: &Scene, purge: &str) -> String {
+    const LOG: &str = "/var/log/cloudtaser/audit.jsonl";
+    let before = scene.sh(&format!("cat {LOG}"));
+    assert_has!(before, r#""event":"delivery""#);
+    let said = scene.sh(purge);
+    assert_has!(said, "The audit log stays in /var/log/cloudtaser.");
+    assert!(scene.sh(&format!("cat {LOG}")).starts_with(&before));
+    let files = scene.files();
+    let others = files
+        .lines()
+        .filter(|file| !file.starts_with("/var/log/cloudtaser"));
+    assert_eq!(
+        Vec::from_iter(others),
+        Vec::from_iter(scene.empty_host.lines())
+    );
+    said
 }

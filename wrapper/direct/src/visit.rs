@@ -1,6 +1,6 @@
 //! Logging in with the pod's token, and one delivery.
 
-use cloudtaser_delivery::{Login, Reader, direct, grant_command, marks, selection_of};
+use cloudtaser_delivery::{Login, Reader, direct, grant_command, selection_of};
 use cloudtaser_protocol::wire::{Delivery, DirectStore, Ticket};
 use cloudtaser_protocol::{AuthPath, Reason, Refusal, RoleName, Secret, SecretPath, Workload};
 use cloudtaser_store::{LoginError, Store, StoreError, Token};
@@ -92,19 +92,13 @@ impl<'a> Visit<'a> {
                 request,
                 selection,
                 workload,
+                known: &self.ticket.marks,
                 remedy,
                 word_fault: direct::fault,
             };
             let read = reader
-                .read(&[Login {
-                    token: token.clone(),
-                    shared_role: None,
-                    paths: selection.all_paths(),
-                }])
+                .read(&[Login::new(token.clone(), None, selection.all_paths())])
                 .await;
-            let read = read.and_then(|read| {
-                marks::check_not_stale(&read.marks, &self.ticket.marks).map(|()| read)
-            });
             if !read.as_ref().is_ok_and(|read| !read.leases.is_empty()) {
                 // Otherwise it lapses after its period.
                 _ = store.revoke(&token).await;
@@ -126,12 +120,15 @@ impl<'a> Visit<'a> {
 }
 
 fn remedy(mount: &AuthPath, workload: &Workload, role: &RoleName, paths: &[SecretPath]) -> String {
-    grant_command(
-        &format!("--direct --auth-path {mount} {}", mount.cluster()),
-        workload,
-        role,
-        paths,
-    )
+    let mut target = format!(
+        "--direct --auth-path {mount} {} {workload}",
+        mount.cluster()
+    );
+    // A pod reads under one role here, so no other would help. `grant` asks before that opens anything else.
+    if *role != workload.default_role() {
+        target += &format!(" --role {role}");
+    }
+    grant_command(&target, paths)
 }
 
 /// The runtime goes with the client, and with it every connection.

@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use cloudtaser_delivery::direct::fault;
-use cloudtaser_delivery::leases::{Round, round};
+use cloudtaser_delivery::leases::{Renewer, Round};
 use cloudtaser_delivery::marks::{Tracker, of_poll};
 use cloudtaser_protocol::wire::{DirectStore, Mark, Notice, Ticket};
 use cloudtaser_protocol::{Refusal, SecretPath};
@@ -114,13 +114,12 @@ impl Visit<'_> {
     }
 
     pub fn renew(&self, to_the_end: bool) -> Result<Notice, Refusal> {
-        let (token, leases) = (self.token(), &self.ticket.leases);
+        let token = self.token();
+        let mut renewer = Renewer::new(token.clone(), &self.ticket.leases);
         loop {
-            match self.at_the_store(async |store| {
-                round(store, &token, leases, to_the_end)
-                    .await
-                    .map_err(fault)
-            })? {
+            match self
+                .at_the_store(async |store| renewer.round(store, to_the_end).await.map_err(fault))?
+            {
                 Round::Again(pause) => sleep(pause),
                 Round::Dead(refusal) => return Err(refusal),
                 Round::News(leases) => {

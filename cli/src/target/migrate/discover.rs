@@ -13,7 +13,7 @@ use cloudtaser_protocol::{Label, SecretPath};
 use super::change::{Change, is_concerned};
 use super::secret_uses::kubelets_names;
 use super::surroundings::Surroundings;
-use crate::plan::{self, Obstacle, Plan};
+use crate::plan::{self, Obstacle, Plan, plan_word};
 use crate::target::cluster::{Cluster, OperatorNamespace, is_never_injected};
 use crate::target::workloads::{self, Workload};
 
@@ -128,7 +128,7 @@ pub async fn run(
         return say_json(&plan);
     }
     plan.write(&output)?;
-    summarise(cluster, &plan, &shell_word(&output.to_string_lossy()));
+    summarise(cluster, &plan, &plan_word(&output));
     Ok(())
 }
 
@@ -205,7 +205,9 @@ fn summarise(cluster: &Cluster, plan: &Plan, file: &str) {
     );
     say!("To copy the values, here:");
     say!(
-        "  {} | ssh EU_HOST cloudtaser-cli source import-secrets {file}",
-        cluster.command(&format!("export-secrets {file}"))
+        "  {} | ssh EU_HOST cloudtaser-cli source import-secrets {}",
+        cluster.command(&format!("export-secrets {file}")),
+        // The remote shell splits the words again.
+        shell_word(file)
     );
 }

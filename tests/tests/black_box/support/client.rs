@@ -14,6 +14,7 @@ use cloudtaser_protocol::wire::{
 use cloudtaser_protocol::{PublicKey, Refusal, Relay, SecretKey};
 use cloudtaser_rig::kubernetes::{CONTAINER, text_at};
 use cloudtaser_rig::operator::Operator;
+use cloudtaser_rig::store::Store;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::{Value, json};
@@ -127,24 +128,35 @@ pub fn resigned_by(key: &rcgen::KeyPair, token: &str, change: impl FnOnce(&mut V
     jsonwebtoken::encode(&token.header, &token.claims, &key).unwrap()
 }
 
+pub fn workload_claims(cluster: &str, workload: &str) -> Value {
+    let (namespace, account) = workload.split_once('/').unwrap();
+    json!({
+        "aud": "cloudtaser-workload",
+        "sub": format!("{cluster}/{workload}"), "cluster": cluster, "namespace": namespace, "service_account": account,
+    })
+}
+
+/// With a JWT that `key` signs. Returns the reply's `auth`.
+pub fn log_in(store: &Store, key: &SecretKey, role: &str, mut claims: Value) -> Option<Value> {
+    let now = jsonwebtoken::get_current_timestamp();
+    claims["iss"] = "cloudtaser-port".into();
+    claims["iat"] = now.into();
+    claims["exp"] = (now + 60).into();
+    let key = EncodingKey::from_ed_der(key.to_der().unwrap().expose());
+    let jwt = jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), &claims, &key).unwrap();
+    let body = json!({ "role": role, "jwt": jwt }).to_string();
+    let (status, reply) = store
+        .request("", "POST", "auth/cloudtaser/login", body)
+        .unwrap();
+    assert!(matches!(status, 200 | 400 | 403), "{reply}");
+    (status == 200).then(|| reply["auth"].clone())
+}
+
 impl Rig {
     /// Logs in to the store as the Port would, but without the Port's own checks. Returns the reply's `auth`.
     pub fn login(&self, role: &str, cluster: &str, workload: &str) -> Option<Value> {
-        let (namespace, account) = workload.split_once('/').unwrap();
-        let now = jsonwebtoken::get_current_timestamp();
-        let claims = json!({
-            "iss": "cloudtaser-port", "aud": "cloudtaser-workload", "iat": now, "exp": now + 60,
-            "sub": format!("{cluster}/{workload}"), "cluster": cluster, "namespace": namespace, "service_account": account,
-        });
-        let key = EncodingKey::from_ed_der(self.port_key().to_der().unwrap().expose());
-        let jwt = jsonwebtoken::encode(&Header::new(Algorithm::EdDSA), &claims, &key).unwrap();
-        let body = json!({ "role": role, "jwt": jwt }).to_string();
-        let (status, reply) = self
-            .store
-            .request("", "POST", "auth/cloudtaser/login", body)
-            .unwrap();
-        assert!(matches!(status, 200 | 400), "{reply}");
-        (status == 200).then(|| reply["auth"].clone())
+        let claims = workload_claims(cluster, workload);
+        log_in(&self.store, &self.port_key(), role, claims)
     }
 
     /// This rig's relay, as a roster lists it.

@@ -3,25 +3,56 @@
 use cloudtaser_rig::free_address;
 use cloudtaser_rig::postgresql::Postgresql;
 use cloudtaser_rig::shell::Shell;
+use cloudtaser_rig::wire::Wire;
 use serde_json::{Value, json};
 
 use super::app::App;
 use super::{Rig, unique};
 
-pub struct Database(Postgresql);
+pub struct Database {
+    server: Postgresql,
+    mount: String,
+    /// The store reaches it through this.
+    pub wire: Wire,
+}
 
 impl Database {
     /// Mounted at `database/`.
     pub fn start(rig: &Rig) -> Self {
-        let shell = Shell::new("database", &rig.folder.path().join("database")).unwrap();
-        let server = Postgresql::start(&shell, free_address()).unwrap();
+        Self::start_at(rig, "database")
+    }
+
+    pub fn start_at(rig: &Rig, mount: &str) -> Self {
+        let shell = Shell::new("database", &rig.folder.path().join(mount)).unwrap();
+        let address = free_address();
+        let server = Postgresql::start(&shell, address).unwrap();
+        let wire = Wire::to(&[address]).unwrap();
+        let connection = server
+            .connection
+            .to_string()
+            .replace(&address.to_string(), &wire.address.to_string());
         rig.store
-            .admin("POST", "sys/mounts/database", json!({ "type": "database" }))
+            .admin(
+                "POST",
+                &format!("sys/mounts/{mount}"),
+                json!({ "type": "database" }),
+            )
             .unwrap();
         rig.store
-            .admin("POST", "database/config/main", &server.connection)
+            .admin("POST", &format!("{mount}/config/main"), connection)
             .unwrap();
-        Self(server)
+        Self {
+            server,
+            mount: mount.into(),
+            wire,
+        }
+    }
+
+    /// Changes the role behind an app's path.
+    pub fn change_role(&self, rig: &Rig, app: &App, fields: Value) {
+        rig.store
+            .admin("POST", &app.paths.replace("/creds/", "/roles/"), fields)
+            .unwrap();
     }
 
     /// An app with a role of its own, whose leases last `seconds` and can be renewed up to `maximum`.
@@ -30,19 +61,20 @@ impl Database {
         rig.store
             .admin(
                 "POST",
-                &format!("database/roles/{name}"),
+                &format!("{}/roles/{name}", self.mount),
                 Postgresql::role(&name, seconds, maximum),
             )
             .unwrap();
-        let path = format!("database/creds/{name}");
+        let path = format!("{}/creds/{name}", self.mount);
         rig.eu.grant(&format!("prod {name}/web {path}")).unwrap();
         let mut app = App::new(&rig.operator, &format!("{name}/web"), &path);
-        app.settings.push(("DATABASE".into(), self.0.url.clone()));
+        app.settings
+            .push(("DATABASE".into(), self.server.url.clone()));
         app
     }
 
     pub fn users_of(&self, app: &App) -> Vec<String> {
-        self.0.users_of(&app.pod.namespace).unwrap()
+        self.server.users_of(&app.pod.namespace).unwrap()
     }
 }
 

@@ -1,10 +1,11 @@
-//! A front for the real store that can give replies which the real one never would.
+//! A front for the real store. It counts, delays or cuts off requests, and can give replies that the real one never would.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use cloudtaser_rig::free_address;
 use cloudtaser_rig::store::Store;
@@ -20,8 +21,21 @@ pub struct FakeStore {
     pub requested: Arc<Mutex<Vec<String>>>,
     /// While a test holds this, reads of `secret/` wait.
     pub brake: Arc<Mutex<()>>,
+    pub line: Arc<Mutex<Line>>,
     real: String,
     http: reqwest::blocking::Client,
+}
+
+/// The way from the front to the store.
+#[derive(Default)]
+pub struct Line {
+    pub delay: Duration,
+    /// So many more requests reach the store. The last one's reply is lost.
+    pub requests_left: Option<usize>,
+    /// By path: what a standby that lags would answer itself. It leaves a wrapped read to the active node.
+    pub stale: BTreeMap<String, String>,
+    /// The paths of the requests that wrote.
+    pub written: Vec<String>,
 }
 
 impl FakeStore {
@@ -51,6 +65,7 @@ impl FakeStore {
             replies: Arc::default(),
             requested: Arc::default(),
             brake: Arc::default(),
+            line: Arc::default(),
             real: store.url(),
             http,
         };
@@ -111,18 +126,37 @@ impl FakeStore {
         self.requested.lock().unwrap().push(path.into());
 
         drop(path.starts_with("/v1/secret/").then(|| self.brake.lock()));
-        let fixed = self.replies.lock().unwrap().get(path).cloned();
+        let (delay, is_cut, stale) = {
+            let mut line = self.line.lock().unwrap();
+            if let Some(left) = &mut line.requests_left {
+                *left = left.checked_sub(1)?;
+            }
+            if method != "GET" {
+                line.written.push(path.replacen("/v1/", "", 1));
+            }
+            let stale = line.stale.get(&path.replacen("/v1/", "", 1)).cloned();
+            (line.delay, line.requests_left == Some(0), stale)
+        };
+        thread::sleep(delay);
+        let fixed = match stale {
+            Some(body) if header("x-vault-wrap-ttl: ").is_empty() => Some(("200 OK".into(), body)),
+            _ => self.replies.lock().unwrap().get(path).cloned(),
+        };
         let (status, body) = fixed.or_else(|| {
-            let request = self
+            let mut request = self
                 .http
                 .request(method.parse().ok()?, format!("{}{path}", self.real));
-            let response = request
-                .header("X-Vault-Token", header("x-vault-token: "))
-                .body(body)
-                .send()
-                .ok()?;
+            for (name, value) in head.iter().filter_map(|line| line.split_once(": ")) {
+                if name.starts_with("x-vault-") {
+                    request = request.header(name, value);
+                }
+            }
+            let response = request.body(body).send().ok()?;
             Some((response.status().to_string(), response.text().ok()?))
         })?;
+        if is_cut {
+            return None;
+        }
         let reply = format!(
             "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
             body.len()

@@ -12,8 +12,10 @@ use std::sync::{Arc, LazyLock};
 
 use cloudtaser_host::keys;
 use cloudtaser_protocol::SecretKey;
+use cloudtaser_rig::eu::EuHost;
 use cloudtaser_rig::kubernetes::{Kubernetes, text_at};
 use cloudtaser_rig::operator::Operator;
+use cloudtaser_rig::process::Daemon;
 use cloudtaser_rig::shell::{Ran, Shell};
 use cloudtaser_rig::store::{Storage, Store};
 use cloudtaser_rig::system::{Plan, System};
@@ -76,6 +78,67 @@ impl Rig {
             system: System::set_up(store, kubernetes(), &plan).unwrap(),
             folder,
         }
+    }
+
+    pub fn of(system: System, folder: TempDir) -> Self {
+        Self { system, folder }
+    }
+
+    /// The Port and the commands reach the store through the front.
+    pub fn behind_a_front() -> (Self, fake_store::FakeStore) {
+        let mut front = None;
+        let rig = Self::with_store(Storage::Memory, |store| {
+            vec![(
+                "BAO_ADDR",
+                front.insert(fake_store::FakeStore::start(store)).url(),
+            )]
+        });
+        (rig, front.unwrap())
+    }
+
+    /// Once the cluster can use both.
+    pub fn second_port(&self) -> (EuHost, Daemon) {
+        let host = self
+            .eu
+            .add_port(&self.folder.path().join("second"), &[&self.relay])
+            .unwrap();
+        let port = host.start_port().unwrap();
+        self.wait_for_ports(2);
+        (host, port)
+    }
+
+    #[track_caller]
+    pub fn wait_for_ports(&self, count: usize) {
+        let has_them = || {
+            self.operator
+                .wait_for("Ready", "Ready")
+                .unwrap()
+                .contains(&format!("deliver: {count}"))
+        };
+        cloudtaser_rig::until(&format!("{count} Ports"), has_them).unwrap();
+    }
+
+    /// Runs `cloudtaser-cli source …` as the administrator.
+    #[track_caller]
+    pub fn source(&self, words: &str) -> String {
+        self.eu
+            .admin
+            .run(&format!("cloudtaser-cli source {words}"))
+            .unwrap()
+    }
+
+    #[track_caller]
+    pub fn source_error(&self, words: &str) -> String {
+        error_of(&self.eu.admin, &format!("cloudtaser-cli source {words}"))
+    }
+
+    /// Waits until `source status` finds no fault.
+    #[track_caller]
+    pub fn port_is_fine(&self) {
+        cloudtaser_rig::eventually("no fault", || {
+            self.eu.shell.run("cloudtaser-cli source status")
+        })
+        .unwrap();
     }
 
     pub fn polling_each_second(self) -> Self {

@@ -1,0 +1,243 @@
+//! What was taken away from a role or from the roster. A Port cannot read roles, so commands write it down here. A Port
+//! that later misses a row knows that the store has gone back, and what to go on refusing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use cloudtaser_protocol::{Label, PublicKey, RelayAddress, RoleName};
+use cloudtaser_store::Demands;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::page::{Page, PageNumber};
+use crate::{RecordName, Registry, RegistryError};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Withdrawn {
+    Workload {
+        cluster: Label,
+        role: RoleName,
+        workload: String,
+    },
+    /// `kept` has the role's other paths that overlap it.
+    Path {
+        cluster: Label,
+        role: RoleName,
+        path: String,
+        kept: Vec<String>,
+    },
+    /// The role's access, from containers that do not meet these.
+    Demands {
+        cluster: Label,
+        role: RoleName,
+        demands: Demands,
+    },
+    Port {
+        key: PublicKey,
+        stolen: bool,
+    },
+    Relay {
+        address: RelayAddress,
+        key: PublicKey,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Its command has not finished, so the Ports see to it.
+    Begun,
+    /// The store sees to it.
+    Done,
+    /// It was given again on purpose.
+    Lifted,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Withdrawal {
+    pub what: Withdrawn,
+    /// How often the same has been withdrawn, so that the lifting of an earlier time does not count for a later one.
+    pub round: u32,
+    pub stage: Stage,
+    /// By the store's clock.
+    pub at: Timestamp,
+}
+
+impl Withdrawn {
+    pub fn record(&self) -> RecordName {
+        RecordName::Withdrawals(self.page())
+    }
+
+    pub fn role(&self) -> Option<(&Label, &RoleName)> {
+        match self {
+            Self::Workload { cluster, role, .. }
+            | Self::Path { cluster, role, .. }
+            | Self::Demands { cluster, role, .. } => Some((cluster, role)),
+            Self::Port { .. } | Self::Relay { .. } => None,
+        }
+    }
+
+    /// The same for each time that this is withdrawn.
+    pub fn key(&self) -> String {
+        match self {
+            Self::Workload {
+                cluster,
+                role,
+                workload,
+            } => format!("{cluster}.{role} workload {workload}"),
+            Self::Path {
+                cluster,
+                role,
+                path,
+                ..
+            } => format!("{cluster}.{role} path {path}"),
+            Self::Demands { cluster, role, .. } => format!("{cluster}.{role} demands"),
+            Self::Port { key, .. } => format!("port {key}"),
+            Self::Relay { address, key } => format!("relay {address} {key}"),
+        }
+    }
+
+    /// All of one role are on one page.
+    pub(crate) fn page(&self) -> PageNumber {
+        match self.role() {
+            Some((cluster, role)) => PageNumber::of(&format!("{cluster}.{role}")),
+            None => PageNumber::of("roster"),
+        }
+    }
+}
+
+impl fmt::Display for Withdrawn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Workload {
+                cluster,
+                role,
+                workload,
+            } => write!(
+                f,
+                "the removal of {workload} from the role {cluster}.{role}"
+            ),
+            Self::Path {
+                cluster,
+                role,
+                path,
+                ..
+            } => write!(f, "the removal of {path} from the role {cluster}.{role}"),
+            Self::Demands {
+                cluster,
+                role,
+                demands,
+            } => write!(f, "the demands of the role {cluster}.{role} ({demands})"),
+            Self::Port { key, stolen: true } => {
+                write!(f, "the removal of the stolen Port {}", key.fingerprint())
+            }
+            Self::Port { key, .. } => write!(f, "the removal of the Port {}", key.fingerprint()),
+            Self::Relay { address, .. } => write!(f, "the removal of the relay {address}"),
+        }
+    }
+}
+
+impl Registry<'_> {
+    /// Before the store is changed. Returns the rows, for [`Self::set_stage`].
+    pub async fn begin_withdrawing(
+        &self,
+        all: &[Withdrawn],
+    ) -> Result<Vec<Withdrawal>, RegistryError> {
+        let at = self.store.now();
+        self.update_rows(all, |what, stored| {
+            let round = match stored {
+                Some(stored) if stored.stage == Stage::Begun && stored.what == *what => {
+                    return Some(stored);
+                }
+                stored => stored.map_or(1, |stored| stored.round.saturating_add(1)),
+            };
+            Some(Withdrawal {
+                what: what.clone(),
+                round,
+                stage: Stage::Begun,
+                at,
+            })
+        })
+        .await
+    }
+
+    /// A row that another command has meanwhile lifted or begun again is left alone.
+    pub async fn set_stage(&self, rows: &[Withdrawal], stage: Stage) -> Result<(), RegistryError> {
+        let by_key = BTreeMap::from_iter(rows.iter().map(|row| (row.what.key(), row)));
+        let all = Vec::from_iter(rows.iter().map(|row| row.what.clone()));
+        let change = |what: &Withdrawn, stored: Option<Withdrawal>| {
+            let row = *by_key.get(&what.key())?;
+            let is_overtaken = stored.is_some_and(|stored| {
+                stored.round > row.round
+                    || stored.round == row.round && stored.stage == Stage::Lifted
+            });
+            (!is_overtaken).then(|| Withdrawal {
+                stage,
+                ..row.clone()
+            })
+        };
+        self.update_rows(&all, change).await.map(drop)
+    }
+
+    /// After these were given again. Most were never withdrawn, and then nothing is written.
+    pub async fn lift(&self, all: &[Withdrawn]) -> Result<(), RegistryError> {
+        let change = |_: &Withdrawn, stored: Option<Withdrawal>| {
+            Some(Withdrawal {
+                stage: Stage::Lifted,
+                ..stored?
+            })
+        };
+        self.update_rows(all, change).await.map(drop)
+    }
+
+    pub async fn withdrawal(&self, what: &Withdrawn) -> Result<Option<Withdrawal>, RegistryError> {
+        Ok(self.withdrawals_on(&what.record()).await?.get(&what.key()))
+    }
+
+    /// Those whose command has not finished.
+    pub async fn begun_withdrawals(&self) -> Result<Vec<Withdrawal>, RegistryError> {
+        let mut begun = Vec::new();
+        for name in self.withdrawal_names().await? {
+            let rows = self.withdrawals_on(&name).await?.all::<Withdrawal>();
+            begun.extend(rows.into_values().filter(|row| row.stage == Stage::Begun));
+        }
+        Ok(begun)
+    }
+
+    /// A damaged page must not stand in the way of a removal. The Ports report it, and remember its rows.
+    async fn withdrawals_on(&self, name: &RecordName) -> Result<Page, RegistryError> {
+        match self.read(&name.to_string()).await {
+            Err(RegistryError::Damaged(_)) => Ok(Page::default()),
+            page => page,
+        }
+    }
+
+    /// `change` gets each one's row, and returns the row that it is to have, if any. Returns those.
+    async fn update_rows(
+        &self,
+        all: &[Withdrawn],
+        change: impl Fn(&Withdrawn, Option<Withdrawal>) -> Option<Withdrawal>,
+    ) -> Result<Vec<Withdrawal>, RegistryError> {
+        let mut written = Vec::new();
+        for number in BTreeSet::from_iter(all.iter().map(Withdrawn::page)) {
+            let update = |page: &mut Page| {
+                let mut rows = Vec::new();
+                for what in all.iter().filter(|what| what.page() == number) {
+                    if let Some(row) = change(what, page.get(&what.key())) {
+                        page.set(&what.key(), &row);
+                        rows.push(row);
+                    }
+                }
+                rows
+            };
+            let name = RecordName::Withdrawals(number);
+            let rows = self.update_or_replace(&name.to_string(), update).await?;
+            if !rows.is_empty() {
+                self.announce(&name).await?;
+            }
+            written.extend(rows);
+        }
+        Ok(written)
+    }
+}

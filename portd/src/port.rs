@@ -98,6 +98,7 @@ pub async fn run(config_file: &Path) -> Result<()> {
             () = port.keep_polling() => {}
     () = port.audit.keep_archiving() => {}
     () = crate::restores::keep_recording(&port.registry, &port.audit) => {}
+    () = crate::restores::keep_reopening(&port.registry) => {}
             () = cloudtaser_monitoring::serve(metrics, port.clone()) => {}
             () = cloudtaser_link::keep_linked(port.clone(), port.registry.relays()) => {}
             () = port.follow_hangups(hangup, config_file) => {}

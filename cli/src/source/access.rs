@@ -2,11 +2,12 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use cloudtaser_host::{files, note};
 use cloudtaser_port_config::PortConfig;
+use cloudtaser_protocol::text::printable;
 use cloudtaser_protocol::{Label, SecretKey};
-use cloudtaser_registry::{ClusterRecord, Registry, RegistryError};
+use cloudtaser_registry::{ClusterRecord, Memory, Registry, RegistryError, Withdrawn};
 use cloudtaser_store::{LoginError, PORT_TOKEN_LIFETIME, Store, StoreError, Token};
 
 use super::Host;
@@ -40,6 +41,22 @@ impl Session {
         self.registry().locked(say_waiting_for_lock, work).await
     }
 
+    /// A list shows the store, and the Ports allow less while a withdrawal is left to them.
+    pub async fn name_unsettled(&self, is_listed: fn(&Withdrawn) -> bool) {
+        // A token that may only read roles still gets its list.
+        let rows = self
+            .registry()
+            .withdrawals_left_to_the_ports()
+            .await
+            .unwrap_or_default();
+        for row in rows.iter().filter(|row| is_listed(&row.what)) {
+            note!(
+                "The Ports uphold {}, which the store may not show. See: cloudtaser-cli source status",
+                printable(&row.what.to_string())
+            );
+        }
+    }
+
     /// For a command that runs longer than the Port's token lives.
     pub async fn keep_alive(&mut self) -> Result<()> {
         if let Some((key, at)) = self
@@ -65,6 +82,29 @@ impl Host {
         files::exists(&self.config)?
             .then(|| PortConfig::load(&self.config))
             .transpose()
+    }
+
+    /// What this host's Port remembers as withdrawn. It is empty if there is no Port.
+    pub(super) fn port_memory(&self) -> Result<Memory> {
+        let Some(file) = self.port_config()?.map(|config| config.memory_file()) else {
+            return Ok(Memory::default());
+        };
+        if !files::exists(&file)? {
+            return Ok(Memory::default());
+        }
+        let text = files::read_text_up_to(&file, Memory::MAX_BYTES)?;
+        Memory::from_json(&text)
+            .with_context(|| format!("{} is damaged, or from a later release", file.display()))
+    }
+
+    /// As [`Self::port_memory`], for a command that works without it, or on another store than the Port's.
+    pub(super) fn port_memory_if_any(&self) -> Memory {
+        match self.port_config() {
+            Ok(Some(port)) if self.store.agree_with(&port) => {
+                self.port_memory().unwrap_or_default()
+            }
+            _ => Memory::default(),
+        }
     }
 
     /// A misspelt name must not look like a cluster with no grants.

@@ -6,7 +6,7 @@ use cloudtaser_host::output::{say_json, say_table};
 use cloudtaser_host::{note, say};
 use cloudtaser_protocol::Label;
 use cloudtaser_protocol::text::{printable, trim};
-use cloudtaser_registry::{ClusterRecord, Memory, RecordName};
+use cloudtaser_registry::{ClusterRecord, RecordName};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -72,11 +72,14 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
             );
         }
         Command::Resume { name } => {
-            match change(host, &name, |record| {
-                (record.resume(now), record.cluster.is_some())
-            })
-            .await?
-            {
+            let memory = host.port_memory_if_any();
+            let resume = |record: &mut ClusterRecord| {
+                let mut in_force = record.clone();
+                memory.correct(&name, &mut in_force);
+                record.resume(now);
+                (in_force.suspended_at.is_some(), in_force.cluster.is_some())
+            };
+            match change(host, &name, resume).await? {
                 (true, true) => say!("{name} is resumed. Its pods reconnect by themselves."),
                 (false, true) => say!("{name} is not suspended."),
                 (_, false) => say!(
@@ -185,7 +188,7 @@ async fn list(host: &Host, json: bool) -> Result<()> {
     let session = host.as_port_or_admin().await?;
     let mut snapshot = session
         .registry()
-        .mirror(Memory::default())
+        .mirror(host.port_memory_if_any())
         .await?
         .snapshot();
     for (name, fault) in &snapshot.unreadable {

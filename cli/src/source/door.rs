@@ -5,7 +5,7 @@ use cloudtaser_host::note;
 use cloudtaser_protocol::text::printable;
 use cloudtaser_protocol::{AuthPath, Label, PathPattern};
 use cloudtaser_registry::{ClusterRecord, SharedGrant, Stage, Withdrawn, with_lock};
-use cloudtaser_store::{Grant, GrantPlan, SideEffect, StoreError};
+use cloudtaser_store::{Demands, Grant, GrantPlan, SideEffect, StoreError};
 
 use super::access::{Session, say_waiting_for_lock};
 use crate::confirm::confirmed;
@@ -139,6 +139,10 @@ impl Door {
                 "{workload}, which shares the role {}, would also read {path}",
                 grant.role
             ),
+            SideEffect::PathForImages { path } => format!(
+                "the new images would also read {path}, which the role {} has",
+                grant.role
+            ),
             SideEffect::ImagesForMember { workload } => format!(
                 "{workload}, which shares the role {}, could also use the new images",
                 grant.role
@@ -181,6 +185,14 @@ async fn bypassed_demands(
 async fn apply_and_record(session: &Session, grant: &Grant<'_>, plan: &GrantPlan) -> Result<()> {
     let registry = session.registry();
     let Grant { cluster, role, .. } = *grant;
+    let earlier = registry.withdrawals_from(cluster, role).await?;
+    if let Some(row) = earlier.iter().find(|row| row.stage == Stage::Reopened) {
+        bail!(
+            "the store was restored, and has lost {}. Nothing was granted, since the role is not what it should be.\n  \
+             First, on a Port's host: cloudtaser-cli source restore reapply",
+            printable(&row.what.to_string())
+        );
+    }
     // A note gives nothing, so it goes first: a role without one would be a stray.
     if role.is_shared() {
         let note = SharedGrant {
@@ -199,17 +211,16 @@ async fn apply_and_record(session: &Session, grant: &Grant<'_>, plan: &GrantPlan
     let mut given_again = Vec::new();
     let mut begun = Vec::new();
     match &plan.before {
+        // A backup may hold an earlier role of this name, which demanded less.
+        None if !earlier.is_empty() && plan.after.demands != Demands::default() => {
+            begun = registry.begin_withdrawing(&[demands]).await?
+        }
         None => given_again.push(demands),
         Some(before) if before.demands != plan.after.demands => {
             begun = registry.begin_withdrawing(&[demands]).await?
         }
         // The same command may have been stopped before.
-        Some(_) => begun.extend(
-            registry
-                .withdrawal(&demands)
-                .await?
-                .filter(|row| row.what == demands),
-        ),
+        Some(_) => begun.extend(earlier.into_iter().filter(|row| row.what == demands)),
     }
 
     session.store.apply_grant(&session.token, plan).await?;

@@ -97,6 +97,7 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
                 path.as_ref()
                     .is_none_or(|path| grant.may_read(path.as_str()))
             });
+            session.name_unsettled(|what| what.role().is_some()).await;
             if json {
                 return say_json(&grants);
             }
@@ -133,7 +134,7 @@ async fn remove(session: &Session, removal: &Removal) -> Result<(Outcome, EndedL
         .store
         .grants(&session.token, Some(cluster), admits_one)
         .await?;
-    let begun = session.registry().begun_withdrawals().await?;
+    let begun = session.registry().withdrawals_left_to_the_ports().await?;
 
     let mut removed = Vec::new();
     let mut leases = EndedLeases::default();

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::note;
 use cloudtaser_protocol::introduction::Introduction;
 use cloudtaser_protocol::{Label, PublicKey, SecretKey};
-use cloudtaser_registry::{ClusterRecord, OpenIntroduction, RegistryError};
+use cloudtaser_registry::{ClusterRecord, Lost, OpenIntroduction, RegistryError};
 use jiff::Timestamp;
 
 use super::Host;
@@ -48,7 +48,16 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         expires_at: Timestamp::now() + *expires_in,
     };
 
+    let memory = host.port_memory_if_any();
     let issue = |record: &mut ClusterRecord| {
+        // The Port would refuse a token of a record from before the revocation.
+        ensure!(
+            !memory
+                .correct(&name, &mut record.clone())
+                .contains(&Lost::Revocation(name.clone())),
+            "the store has lost the revocation of {name}, so no token was made.\n  First run: {}",
+            host.command("restore reapply")
+        );
         if let Some(cluster) = record.cluster.as_ref().filter(|_| !replace) {
             bail!(
                 "{name} is already introduced, with fingerprint {}, and nothing was changed.\n  \

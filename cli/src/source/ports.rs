@@ -124,13 +124,11 @@ pub(super) fn print_relay_steps(roster: &Roster, key: PublicKey) {
 }
 
 async fn list(host: &Host, json: bool) -> Result<()> {
-    let ports = host
-        .as_port_or_admin()
-        .await?
-        .registry()
-        .roster()
-        .await?
-        .ports;
+    let session = host.as_port_or_admin().await?;
+    let ports = session.registry().roster().await?.ports;
+    session
+        .name_unsettled(|what| matches!(what, Withdrawn::Port { .. }))
+        .await;
     let own = host.running_port().and_then(|port| port.details.key);
     if json {
         let entry = |key: &PublicKey| json!({ "key": key, "fingerprint": key.fingerprint(), "runs_here": own == Some(*key) });
@@ -201,7 +199,7 @@ async fn is_half_removed(session: &Session, key: PublicKey, stolen: bool) -> Res
         .withdrawal(&Withdrawn::Port { key, stolen })
         .await?
     {
-        Some(row) if row.stage == Stage::Begun => true,
+        Some(row) if row.is_left_to_the_ports() => true,
         Some(row) => stolen && row.what != Withdrawn::Port { key, stolen },
         None => false,
     };
@@ -217,16 +215,16 @@ async fn remove(host: &Host, key: PublicKey, mut stolen: bool) -> Result<()> {
         "no Port has the key {key}, so nothing was removed.\n  See: {}",
         host.command("ports list")
     );
+    if !stolen {
+        // Finishing a removal must not make a lesser one of it.
+        let row = session
+            .registry()
+            .withdrawal(&Withdrawn::Port { key, stolen })
+            .await?;
+        stolen = row.is_some_and(|row| row.is_theft() && row.is_left_to_the_ports());
+    }
     if stolen {
         lock_out_thief(&session, key).await?;
-    } else {
-        // Finishing a removal must not make a lesser one of it.
-        let theft = Withdrawn::Port { key, stolen: true };
-        stolen = session
-            .registry()
-            .withdrawal(&theft)
-            .await?
-            .is_some_and(|row| row.what == theft && row.stage == Stage::Begun);
     }
     let roster = withdraw(host, &session, key, stolen).await?;
     say!("The Port {} is no longer trusted.\n", key.fingerprint());

@@ -130,13 +130,11 @@ async fn probe(relay: &Relay) -> Result<()> {
 }
 
 async fn list(host: &Host, json: bool) -> Result<()> {
-    let relays = host
-        .as_port_or_admin()
-        .await?
-        .registry()
-        .roster()
-        .await?
-        .relays;
+    let session = host.as_port_or_admin().await?;
+    let relays = session.registry().roster().await?.relays;
+    session
+        .name_unsettled(|what| matches!(what, Withdrawn::Relay { .. }))
+        .await;
     if json {
         return say_json(&relays);
     }
@@ -184,19 +182,28 @@ async fn remove(host: &Host, address: &RelayAddress, force: bool) -> Result<()> 
             "the relay {address} is not listed, so nothing was removed.\n  See: {}",
             host.command("relay list")
         );
-        Ok(roster
-            .relays
-            .into_iter()
-            .find(|relay| relay.address == *address))
+        Ok(roster.relays)
     };
-    let tenant = session
-        .locked(remove)
-        .await?
-        .map_or("TENANT".into(), |relay| relay.tenant.to_string());
-    say!(
-        "Removed the relay {address}.\n\nNext, on its host:\n  {}cloudtaser-relay tenant remove {tenant}",
-        sudo()
-    );
+    let before = session.locked(remove).await?;
+    say!("Removed the relay {address}.");
+    let removed = before.iter().find(|relay| relay.address == *address);
+    let same_relay = removed.and_then(|removed| {
+        before.iter().find(|other| {
+            other.address != *address
+                && (other.key, &other.tenant) == (removed.key, &removed.tenant)
+        })
+    });
+    match same_relay {
+        Some(other) => say!(
+            "It stays in use as {}, so leave its tenant there.",
+            other.address
+        ),
+        None => say!(
+            "\nNext, on its host:\n  {}cloudtaser-relay tenant remove {}",
+            sudo(),
+            removed.map_or("TENANT".into(), |relay| relay.tenant.to_string())
+        ),
+    }
     Ok(())
 }
 
@@ -231,7 +238,7 @@ async fn replace(
     let mut going = Vec::from_iter(roster.relays.iter().map(withdrawal_of));
     going.extend(
         registry
-            .begun_withdrawals()
+            .withdrawals_left_to_the_ports()
             .await?
             .into_iter()
             .map(|row| row.what),

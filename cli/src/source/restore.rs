@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Subcommand;
 use cloudtaser_host::output::counted;
-use cloudtaser_host::{files, note, say};
+use cloudtaser_host::{note, say};
 use cloudtaser_protocol::Label;
 use cloudtaser_protocol::text::printable;
 use cloudtaser_registry::{Lost, Memory, Stage, Withdrawal, Withdrawn};
@@ -42,7 +42,11 @@ struct Differences {
 }
 
 pub async fn run(host: &Host, command: Command) -> Result<()> {
-    let memory = read_memory(host)?;
+    ensure!(
+        host.port_config()?.is_some(),
+        "this host has no Port. Run it on the host of the Port whose status asks for it"
+    );
+    let memory = host.port_memory()?;
     let session = host.as_admin()?;
     let differences =
         Differences::find(&session, memory, matches!(command, Command::Reapply { .. })).await?;
@@ -74,19 +78,6 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
         host.command("status")
     );
     Ok(())
-}
-
-fn read_memory(host: &Host) -> Result<Memory> {
-    let config = host.port_config()?.context(
-        "this host has no Port. Run it on the host of the Port whose status asks for it",
-    )?;
-    let file = config.memory_file();
-    if !files::exists(&file)? {
-        return Ok(Memory::default());
-    }
-    let text = files::read_text_up_to(&file, Memory::MAX_BYTES)?;
-    Memory::from_json(&text)
-        .with_context(|| format!("{} is damaged, or from a later release", file.display()))
 }
 
 impl Differences {

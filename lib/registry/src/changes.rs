@@ -35,7 +35,7 @@ pub enum News {
 
 impl Registry<'_> {
     pub async fn announce(&self, name: &RecordName) -> Result<(), RegistryError> {
-        self.update_or_replace(RECORD, |changes: &mut Changes| {
+        let add = |changes: &mut Changes| {
             changes.latest.push(format!(
                 "{:016x} {name}",
                 u64::from_be_bytes(random_bytes())
@@ -43,8 +43,15 @@ impl Registry<'_> {
             changes
                 .latest
                 .drain(..changes.latest.len().saturating_sub(KEPT));
-        })
-        .await
+        };
+        match self.update_or_replace(RECORD, add).await {
+            // The change is already made. Writing the same again has this release's Ports read everything.
+            Err(RegistryError::TooNew(..)) => {
+                self.update_json(RECORD, |stored| Ok((stored.cloned(), ())))
+                    .await
+            }
+            outcome => outcome,
+        }
     }
 
     pub async fn news_since(&self, cursor: Option<&Cursor>) -> Result<(News, Cursor), StoreError> {

@@ -11,7 +11,7 @@ use cloudtaser_store::Revision;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::page::PageNumber;
+use crate::page::{Page, PageNumber};
 use crate::stored::{decode, encode};
 use crate::{ClusterRecord, OpenIntroduction, Stage, Withdrawal};
 
@@ -136,34 +136,44 @@ impl Memory {
         known.revision = None;
     }
 
-    /// Returns the rows of that page which the store has lost.
-    pub(crate) fn learn_withdrawals(
-        &mut self,
-        page: PageNumber,
-        stored: &BTreeMap<String, Withdrawal>,
-    ) -> Vec<Lost> {
-        for (key, row) in stored {
+    /// Returns the rows of that page which the store has lost, whether or not a Port has put them back yet.
+    pub(crate) fn learn_withdrawals(&mut self, number: PageNumber, page: &Page) -> Vec<Lost> {
+        let stored = page.all::<Withdrawal>();
+        for (key, row) in &stored {
             if self
                 .withdrawals
                 .get(key)
-                .is_some_and(|known| known.round > row.round)
+                .is_some_and(|known| known.rank() > row.rank())
             {
                 continue;
             }
             match row.stage {
                 Stage::Lifted => self.withdrawals.remove(key),
-                Stage::Begun | Stage::Done => self.withdrawals.insert(key.clone(), row.clone()),
+                Stage::Begun | Stage::Reopened | Stage::Done => {
+                    self.withdrawals.insert(key.clone(), row.clone())
+                }
             };
         }
-        let is_lost = |key: &String, known: &Withdrawal| {
-            known.what.page() == page && stored.get(key) != Some(known)
-        };
-        let lost = self
-            .withdrawals
-            .iter()
-            .filter(|(key, known)| is_lost(key, known));
-        lost.map(|(_, known)| Lost::Withdrawal(known.clone()))
-            .collect()
+        let mut lost = Vec::new();
+        self.withdrawals.retain(|key, known| {
+            if known.what.page() != number {
+                return true;
+            }
+            if !stored.contains_key(key)
+                && !known.is_theft()
+                && Some(known.round) <= page.forgotten_until
+            {
+                return false;
+            }
+            if stored.get(key) != Some(known) || known.stage == Stage::Reopened {
+                lost.push(Lost::Withdrawal(Withdrawal {
+                    stage: Stage::Reopened,
+                    ..known.clone()
+                }));
+            }
+            true
+        });
+        lost
     }
 }
 
@@ -183,7 +193,8 @@ impl KnownCluster {
 
         if record.revocations() < known.revocations() {
             record.revocation = known.revocation.clone();
-            record.cluster = successor.cloned();
+            // A name that the store no longer has at all gets no cluster from memory.
+            record.cluster = record.cluster.as_ref().and(successor).cloned();
             record.introduction = None;
             lost.push(Lost::Revocation(name.clone()));
         }

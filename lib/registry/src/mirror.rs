@@ -149,9 +149,10 @@ impl Mirror {
             }
             RecordName::Withdrawals(number) => {
                 let page = decode::<Page>(&path, content.as_ref());
-                let rows = page.as_ref().map(Page::all).unwrap_or_default();
-                self.lost
-                    .insert(name.clone(), self.memory.learn_withdrawals(*number, &rows));
+                let lost = self
+                    .memory
+                    .learn_withdrawals(*number, page.as_ref().unwrap_or(&Page::default()));
+                self.lost.insert(name.clone(), lost);
                 page?;
             }
             RecordName::Cluster(cluster) => {

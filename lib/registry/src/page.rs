@@ -42,6 +42,9 @@ impl fmt::Display for PageNumber {
 pub(crate) struct Page {
     #[serde(serialize_with = "as_text", deserialize_with = "from_text")]
     rows: BTreeMap<String, Value>,
+    /// A withdrawal of this round or an earlier one, if it is not here, was dropped to make room and is not lost.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forgotten_until: Option<i64>,
 }
 
 impl Page {
@@ -64,8 +67,15 @@ impl Page {
         self.rows.insert(key.to_owned(), new);
     }
 
-    pub(crate) fn remove(&mut self, key: &str) {
-        self.rows.remove(key);
+    /// Returns about how many bytes that has freed.
+    pub(crate) fn remove(&mut self, key: &str) -> usize {
+        self.rows
+            .remove(key)
+            .map_or(0, |row| key.len() + row.to_string().len())
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        json!(self.rows).to_string().len()
     }
 }
 

@@ -91,7 +91,7 @@ impl Registry<'_> {
         if was_in_page || goes_to_page {
             let change = |page: &mut Page| match grant {
                 Some(grant) => page.set(key, grant),
-                None => page.remove(key),
+                None => _ = page.remove(key),
             };
             self.update(&page_name.to_string(), change).await?;
             self.announce(&page_name).await?;

@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 use crate::page::{Page, PageNumber};
 use crate::{RecordName, Registry, RegistryError};
 
+/// Half of what the store takes in one entry, since each quote is escaped once more.
+const MAX_PAGE_BYTES: usize = 512 << 10;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Withdrawn {
@@ -48,6 +51,8 @@ pub enum Withdrawn {
 pub enum Stage {
     /// Its command has not finished, so the Ports see to it.
     Begun,
+    /// The store had lost it, and a Port put the row back. The Ports see to it until `source restore` settles it.
+    Reopened,
     /// The store sees to it.
     Done,
     /// It was given again on purpose.
@@ -57,11 +62,27 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Withdrawal {
     pub what: Withdrawn,
-    /// How often the same has been withdrawn, so that the lifting of an earlier time does not count for a later one.
-    pub round: u32,
+    /// Higher each time that the same is withdrawn, so that the lifting of an earlier time does not count for a later
+    /// one. It follows the store's clock, in milliseconds, since a count would repeat after a restore.
+    pub round: i64,
     pub stage: Stage,
     /// By the store's clock.
     pub at: Timestamp,
+}
+
+impl Withdrawal {
+    /// Of two rows with one key, the higher holds. No later removal makes less of a theft.
+    pub(crate) fn rank(&self) -> (bool, i64) {
+        (self.is_theft(), self.round)
+    }
+
+    pub fn is_theft(&self) -> bool {
+        matches!(self.what, Withdrawn::Port { stolen: true, .. })
+    }
+
+    pub fn is_left_to_the_ports(&self) -> bool {
+        matches!(self.stage, Stage::Begun | Stage::Reopened)
+    }
 }
 
 impl Withdrawn {
@@ -101,9 +122,37 @@ impl Withdrawn {
     /// All of one role are on one page.
     pub(crate) fn page(&self) -> PageNumber {
         match self.role() {
-            Some((cluster, role)) => PageNumber::of(&format!("{cluster}.{role}")),
+            Some((cluster, role)) => page_of(cluster, role),
             None => PageNumber::of("roster"),
         }
+    }
+}
+
+fn page_of(cluster: &Label, role: &RoleName) -> PageNumber {
+    PageNumber::of(&format!("{cluster}.{role}"))
+}
+
+/// A full page must not stand in the way of a removal. Lifted rows go first, then the oldest that are done.
+fn make_room(page: &mut Page) {
+    if page.bytes() <= MAX_PAGE_BYTES {
+        return;
+    }
+    let mut rows = Vec::from_iter(page.all::<Withdrawal>());
+    rows.retain(|(_, row)| !row.is_theft());
+    rows.sort_by_key(|(_, row)| {
+        (
+            row.is_left_to_the_ports(),
+            row.stage != Stage::Lifted,
+            row.round,
+        )
+    });
+    let mut bytes = page.bytes();
+    for (key, row) in rows {
+        if bytes <= MAX_PAGE_BYTES {
+            break;
+        }
+        bytes = bytes.saturating_sub(page.remove(&key));
+        page.forgotten_until = page.forgotten_until.max(Some(row.round));
     }
 }
 
@@ -150,7 +199,9 @@ impl Registry<'_> {
                 Some(stored) if stored.stage == Stage::Begun && stored.what == *what => {
                     return Some(stored);
                 }
-                stored => stored.map_or(1, |stored| stored.round.saturating_add(1)),
+                stored => stored
+                    .map_or(0, |stored| stored.round.saturating_add(1))
+                    .max(at.as_millisecond()),
             };
             Some(Withdrawal {
                 what: what.clone(),
@@ -169,13 +220,29 @@ impl Registry<'_> {
         let change = |what: &Withdrawn, stored: Option<Withdrawal>| {
             let row = *by_key.get(&what.key())?;
             let is_overtaken = stored.is_some_and(|stored| {
-                stored.round > row.round
-                    || stored.round == row.round && stored.stage == Stage::Lifted
+                stored.rank() > row.rank()
+                    || stored.rank() == row.rank() && stored.stage == Stage::Lifted
             });
             (!is_overtaken).then(|| Withdrawal {
                 stage,
                 ..row.clone()
             })
+        };
+        self.update_rows(&all, change).await.map(drop)
+    }
+
+    /// Puts back the rows that the store has lost, so that every command and every other Port knows of them.
+    pub async fn reopen(&self, rows: &[Withdrawal]) -> Result<(), RegistryError> {
+        let by_key = BTreeMap::from_iter(rows.iter().map(|row| (row.what.key(), row)));
+        let all = Vec::from_iter(rows.iter().map(|row| row.what.clone()));
+        let change = |what: &Withdrawn, stored: Option<Withdrawal>| {
+            let row = *by_key.get(&what.key())?;
+            stored
+                .is_none_or(|stored| stored.rank() < row.rank())
+                .then(|| Withdrawal {
+                    stage: Stage::Reopened,
+                    ..row.clone()
+                })
         };
         self.update_rows(&all, change).await.map(drop)
     }
@@ -195,14 +262,28 @@ impl Registry<'_> {
         Ok(self.withdrawals_on(&what.record()).await?.get(&what.key()))
     }
 
-    /// Those whose command has not finished.
-    pub async fn begun_withdrawals(&self) -> Result<Vec<Withdrawal>, RegistryError> {
-        let mut begun = Vec::new();
+    pub async fn withdrawals_from(
+        &self,
+        cluster: &Label,
+        role: &RoleName,
+    ) -> Result<Vec<Withdrawal>, RegistryError> {
+        let page = self
+            .withdrawals_on(&RecordName::Withdrawals(page_of(cluster, role)))
+            .await?;
+        let rows = page.all::<Withdrawal>().into_values();
+        Ok(rows
+            .filter(|row| row.what.role() == Some((cluster, role)))
+            .collect())
+    }
+
+    /// Those that the store may not show yet.
+    pub async fn withdrawals_left_to_the_ports(&self) -> Result<Vec<Withdrawal>, RegistryError> {
+        let mut found = Vec::new();
         for name in self.withdrawal_names().await? {
             let rows = self.withdrawals_on(&name).await?.all::<Withdrawal>();
-            begun.extend(rows.into_values().filter(|row| row.stage == Stage::Begun));
+            found.extend(rows.into_values().filter(Withdrawal::is_left_to_the_ports));
         }
-        Ok(begun)
+        Ok(found)
     }
 
     /// A damaged page must not stand in the way of a removal. The Ports report it, and remember its rows.
@@ -229,6 +310,7 @@ impl Registry<'_> {
                         rows.push(row);
                     }
                 }
+                make_room(page);
                 rows
             };
             let name = RecordName::Withdrawals(number);

@@ -57,6 +57,10 @@ pub enum SideEffect {
     ImagesForMember {
         workload: String,
     },
+    /// An image that the role did not allow gets a path that it already has.
+    PathForImages {
+        path: String,
+    },
 }
 
 impl GrantPlan {
@@ -81,6 +85,10 @@ impl GrantPlan {
                     policy: policy.clone(),
                 });
             }
+        }
+        if !before.demands.admit_all_of(&self.after.demands) {
+            let unnamed = before.paths.iter().filter(|path| !is_named(path));
+            effects.extend(unnamed.map(|path| SideEffect::PathForImages { path: path.clone() }));
         }
         for workload in &self.after.workloads {
             if named.iter().any(|pattern| wildmatch(pattern, workload)) {

@@ -294,7 +294,7 @@ fn a_grant_can_demand_an_image_and_enforcement_and_later_grants_keep_that() {
         "allows an unenforced container of example/app:1"
     );
     assert_has!(
-        grant("--image example/app:1"),
+        grant("--image example/app:1 --yes"),
         "Only if: image example/app:1"
     );
     app.is_served();

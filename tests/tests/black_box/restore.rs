@@ -1,5 +1,7 @@
 //! What was withdrawn stays withdrawn: through a restore of the store, a restart of the Port, damage and rewrites.
 
+use std::fs;
+
 use cloudtaser_protocol::SecretKey;
 use cloudtaser_rig::shell::printed_command;
 use cloudtaser_rig::store::{Storage, program};
@@ -157,7 +159,7 @@ fn a_restored_store_gives_nothing_back_until_it_is_reapplied_or_accepted() {
         "stolen Port",
         removed.workload()
     );
-    std::fs::remove_file(rig.eu.shell.folder.join("registry-cache.json")).unwrap();
+    fs::remove_file(rig.eu.shell.folder.join("registry-cache.json")).unwrap();
     rig.port.restart().unwrap();
     holds();
     assert_has!(rig.source_error("status"), "the store was restored");
@@ -187,6 +189,115 @@ fn a_restored_store_gives_nothing_back_until_it_is_reapplied_or_accepted() {
         until("what the backup allowed", || is_served(app)).unwrap();
     }
     rig.port_is_fine();
+}
+
+#[test]
+fn no_command_builds_on_what_a_restore_has_brought_back() {
+    let rig = Rig::with_store(Storage::Raft, |_| Vec::new());
+    let [regranted, removed] = [(); 2].map(|()| rig.plain_app());
+    let stolen = SecretKey::generate().public();
+    rig.source(&format!("ports add {stolen}"));
+    back_up(&rig);
+
+    for app in [&regranted, &removed] {
+        rig.source(&format!("grants remove prod {}", app.workload()));
+    }
+    let grant = |app: &App| format!("grant prod {} {}", app.workload(), app.paths);
+    rig.source(&format!("{} --require-enforced", grant(&regranted)));
+    rig.source(&format!("ports remove {stolen} --stolen"));
+    let _first = in_new_cluster(&rig, "later", &removed);
+    rig.source("clusters revoke later");
+    let (later, _second) = in_new_cluster(&rig, "later", &removed);
+    later.is_served();
+
+    restore(&rig);
+    crate::support::shown_by(
+        &rig.eu.admin,
+        "cloudtaser-cli source grants list",
+        "The Ports uphold the demands",
+    );
+    crate::support::shown_by(
+        &rig.eu.admin,
+        "cloudtaser-cli source ports list",
+        "stolen Port",
+    );
+    until("every row", || {
+        rig.eu
+            .admin
+            .attempt("cloudtaser-cli source grants list", "")
+            .unwrap()
+            .stderr
+            .contains(&removed.workload())
+    })
+    .unwrap();
+    assert_eq!([&regranted, &removed].map(is_served), [false; 2]);
+    assert_has!(
+        rig.source_error(&grant(&removed)),
+        "Nothing was granted",
+        "restore reapply"
+    );
+    rig.port_shows("the store was restored");
+    until("the Port to read that cluster", || {
+        rig.source("audit --result failed")
+            .contains("revocation of later")
+    })
+    .unwrap();
+    assert_has!(rig.source_error("introduce later"), "restore reapply");
+    let listed: Value = rig.source("clusters list --json").parse().unwrap();
+    assert_eq!(
+        [&listed[0]["name"], &listed[0]["state"]],
+        ["later", "revoked"]
+    );
+    assert_has!(
+        rig.source(&format!("ports remove {stolen}")),
+        "The thief could read"
+    );
+    assert_has!(
+        rig.source_error(&format!("ports add {stolen}")),
+        "removed as stolen"
+    );
+
+    // A Port on a new host finds the rows that this one has put back.
+    rig.port.kill();
+    rig.eu
+        .shell
+        .run("rm withdrawals.json registry-cache.json")
+        .unwrap();
+    rig.port.restart().unwrap();
+    rig.port_shows("the store was restored");
+    rig.source("restore reapply");
+    rig.source(&grant(&removed));
+    until("the new grant", || is_served(&removed)).unwrap();
+    assert!(!is_served(&regranted));
+    rig.port_is_fine();
+}
+
+#[test]
+fn removals_go_on_working_when_more_were_made_than_the_registry_keeps() {
+    let rig = Rig::new();
+    let app = rig.plain_app();
+    let workload = app.workload();
+    for round in 0..8 {
+        let paths = Vec::from_iter((0..150).map(|n| format!("kv/{round}/{n:0>460}"))).join(" ");
+        fs::write(rig.eu.shell.folder.join("paths"), paths).unwrap();
+        rig.source(&format!("grant prod {workload} $(cat paths)"));
+        rig.source(&format!("grants remove prod {workload} $(cat paths)"));
+    }
+    app.is_served();
+    rig.source(&format!("grants remove prod {workload}"));
+    assert!(!is_served(&app));
+    let remembers = |text: &str| {
+        fs::read_to_string(rig.eu.shell.folder.join("withdrawals.json"))
+            .unwrap()
+            .contains(text)
+    };
+    until("the oldest to be forgotten", || {
+        remembers(&format!("workload {workload}")) && !remembers("kv/0/")
+    })
+    .unwrap();
+    assert!(remembers("kv/7/"));
+    rig.port_is_fine();
+    assert!(!rig.source("audit").contains("restore"));
 }
 
 #[test]

@@ -89,7 +89,7 @@ fn where_a_role_makes_demands_the_suggestion_works_and_leaves_them_in_force() {
     app.refused();
     assert_has!(grant(""), "Only if: image example/other:2");
 
-    grant("--image example/app:1 --require-enforced");
+    grant("--image example/app:1 --require-enforced --yes");
     let refusal = app.refused();
     assert!(
         refusal.contains("demands enforcement") && !refusal.contains("source grant"),
@@ -104,5 +104,35 @@ fn where_a_role_makes_demands_the_suggestion_works_and_leaves_them_in_force() {
     assert_has!(
         rig.source_error(&beside),
         "without what its own role demands"
+    );
+}
+
+#[test]
+fn a_new_image_gets_no_path_that_the_grant_does_not_name_without_a_yes() {
+    let rig = crate::support::shared();
+    let grant = format!("grant prod {}/web", crate::support::unique("team"));
+    rig.source(&format!("{grant} kv/database --image example/one"));
+    let other_image = format!("{grant} kv/harmless --image example/two");
+    assert_has!(
+        rig.source_error(&other_image),
+        "the new images would also read kv/database"
+    );
+    rig.source(&format!("{other_image} kv/database"));
+}
+
+#[test]
+fn removing_one_address_of_a_relay_suggests_no_removal_of_its_tenant() {
+    let rig = crate::support::Rig::new();
+    let listed: serde_json::Value = rig.source("relay list --json").parse().unwrap();
+    let key = listed[0]["key"].as_str().unwrap();
+    let unused = cloudtaser_rig::free_address();
+    rig.source(&format!(
+        "relay add {unused} --key {key} --tenant {}",
+        rig.tenant()
+    ));
+    let printed = rig.source(&format!("relay remove {unused}"));
+    assert!(
+        printed.contains("stays in use") && !printed.contains("tenant remove"),
+        "{printed}"
     );
 }

@@ -13,7 +13,7 @@ use cloudtaser_protocol::{Label, PublicKey, RelayAddress};
 use rustix::process::{Signal, kill_process};
 
 use crate::config::{ConfigDir, RelayFile, Removal, TenantFile, TenantFiles};
-use crate::status::admitted_keys;
+use crate::status::admitted;
 
 /// A relay reports each second.
 const RELOAD_WITHIN: Duration = Duration::from_secs(10);
@@ -54,7 +54,7 @@ pub fn add(dir: &ConfigDir, tenant: AddTenant) -> Result<()> {
     let key = keys::ensure(&dir.key_file())?.public();
     // With a new, empty folder, the reload would drop them all.
     ensure!(
-        dir.tenant_folder().exists() || !crate::status::has_tenants(dir),
+        dir.tenant_folder().exists() || admitted(dir).is_empty(),
         "{} is missing, and the running relay has tenants. Put it back first",
         dir.tenant_folder().display()
     );
@@ -65,6 +65,18 @@ pub fn add(dir: &ConfigDir, tenant: AddTenant) -> Result<()> {
         true => TenantFile::read(&path).context("nothing was added. First mend this")?,
         false => TenantFile::default(),
     };
+    if let Some(removal) = dir
+        .read_removals()?
+        .iter()
+        .find(|removal| removal.tenant == name)
+    {
+        ensure!(
+            file.ports.is_empty(),
+            "nothing was added. First finish a removal: {}",
+            removal.command()
+        );
+        dir.change_removals(|all| all.retain(|removal| removal.tenant != name))?;
+    }
     let known = &file.ports;
     let given = BTreeSet::from_iter(port_keys);
     ensure!(
@@ -165,7 +177,11 @@ pub fn remove_port(dir: &ConfigDir, name: &Label, key: PublicKey) -> Result<()> 
     let tenants = tenants_for_removal(dir);
     let path = dir.tenant_file(name);
     let is_in_file = tenants.with_key(key).contains(&name);
-    let is_admitted = || admitted_keys(dir, name).is_some_and(|keys| keys.contains(&key));
+    let is_admitted = || {
+        admitted(dir)
+            .remove(name)
+            .is_some_and(|keys| keys.contains(&key))
+    };
     ensure!(
         is_in_file || is_admitted(),
         "no tenant {name} has that key, so nothing was removed. See: cloudtaser-relay tenant list"
@@ -176,14 +192,16 @@ pub fn remove_port(dir: &ConfigDir, name: &Label, key: PublicKey) -> Result<()> 
             .write(&path)?;
     } else if let Some(Some(text)) = tenants.broken.get(name) {
         files::write_public(&path, &without_key(text, key))?;
-        note!(
-            "{} still has a mistake in it. See: cloudtaser-relay validate",
-            path.display()
-        );
+        if TenantFile::read(&path).is_err() {
+            note!(
+                "{} still has a mistake in it. See: cloudtaser-relay validate",
+                path.display()
+            );
+        }
     }
     tell_relay(dir, name, Some(key), || !is_admitted())?;
     say!("Tenant {name} no longer has this Port.");
-    say_where_else(&tenants, name, [key]);
+    say_where_else(dir, &tenants, name, [key]);
     Ok(())
 }
 
@@ -202,7 +220,7 @@ fn without_key(text: &str, key: PublicKey) -> String {
 pub fn remove(dir: &ConfigDir, name: &Label) -> Result<()> {
     let _only_command = dir.lock()?;
     let tenants = tenants_for_removal(dir);
-    let mut keys = BTreeSet::from_iter(admitted_keys(dir, name).unwrap_or_default());
+    let mut keys = BTreeSet::from_iter(admitted(dir).remove(name).unwrap_or_default());
     let path = dir.tenant_file(name);
     match fs::remove_file(&path) {
         // Its file may have been deleted by hand, with no reload.
@@ -212,37 +230,43 @@ pub fn remove(dir: &ConfigDir, name: &Label) -> Result<()> {
         ),
         removed => removed.with_context(|| format!("cannot remove {}", path.display()))?,
     }
-    tell_relay(dir, name, None, || admitted_keys(dir, name).is_none())?;
+    tell_relay(dir, name, None, || admitted(dir).remove(name).is_none())?;
     say!("Removed tenant {name}.");
     keys.extend(tenants.valid.get(name).iter().flat_map(|file| &file.ports));
-    say_where_else(&tenants, name, keys);
+    say_where_else(dir, &tenants, name, keys);
     Ok(())
 }
 
 fn say_where_else(
-    tenants: &TenantFiles,
+    dir: &ConfigDir,
+    files: &TenantFiles,
     removed_from: &Label,
     keys: impl IntoIterator<Item = PublicKey>,
 ) {
+    let running = admitted(dir);
     for key in keys {
-        for other in tenants
-            .with_key(key)
-            .into_iter()
-            .filter(|other| *other != removed_from)
-        {
-            let whole_tenant = tenants
+        let mut others = BTreeSet::from_iter(files.with_key(key));
+        others.extend(
+            running
+                .iter()
+                .filter(|(_, keys)| keys.contains(&key))
+                .map(|(name, _)| name),
+        );
+        others.remove(removed_from);
+        for other in others {
+            let ports = files
                 .valid
                 .get(other)
-                .is_some_and(|file| file.ports.len() == 1);
-            let option = if whole_tenant {
-                String::new()
-            } else {
-                format!(" --port-key {key}")
+                .map(|file| file.ports.len())
+                .or(running.get(other).map(Vec::len));
+            let removal = Removal {
+                tenant: other.clone(),
+                port: (ports != Some(1)).then_some(key),
             };
             say!(
-                "The Port {} is still admitted as tenant {other}. To end that too:\n  {}cloudtaser-relay tenant remove {other}{option}",
+                "The Port {} is still admitted as tenant {other}. To end that too:\n  {}",
                 key.fingerprint(),
-                sudo()
+                removal.command()
             );
         }
     }
@@ -250,9 +274,7 @@ fn say_where_else(
 
 fn tenants_for_removal(dir: &ConfigDir) -> TenantFiles {
     dir.read_tenants().unwrap_or_else(|error| {
-        note!(
-            "{error:#}. Only the running relay is changed, so repeat this once the folder is back."
-        );
+        note!("{error:#}. The removal holds, and its file is not applied if it comes back.");
         TenantFiles::default()
     })
 }
@@ -264,13 +286,11 @@ fn tell_relay(
     port: Option<PublicKey>,
     is_applied: impl Fn() -> bool,
 ) -> Result<()> {
-    files::write_public(
-        &dir.removal_file(),
-        &toml::to_string(&Removal {
-            tenant: tenant.clone(),
-            port,
-        })?,
-    )?;
+    let removal = Removal {
+        tenant: tenant.clone(),
+        port,
+    };
+    dir.change_removals(|all| all.push(removal.clone()))?;
     reload(dir)?;
     let started = Instant::now();
     while !is_applied() {
@@ -281,7 +301,12 @@ fn tell_relay(
         );
         thread::sleep(Duration::from_millis(100));
     }
-    files::remove(&dir.removal_file())
+    if dir.read_tenants().is_err() {
+        return Ok(());
+    }
+    dir.change_removals(|all| {
+        all.retain(|other| other.tenant != *tenant || port.is_some() && *other != removal)
+    })
 }
 
 pub fn validate(dir: &ConfigDir, with_key: bool) -> Result<()> {

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::files;
 use cloudtaser_host::output::{path_option, sudo};
 use cloudtaser_host::service::RELAY;
@@ -133,7 +133,7 @@ fn mentions(text: &str, key: PublicKey) -> bool {
 }
 
 /// A command's word to the running relay. It holds also for a tenant whose file or folder cannot be read.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Removal {
     pub tenant: Label,
     /// Absent for the whole tenant.
@@ -147,6 +147,28 @@ impl Removal {
             _ => _ = running.remove(&self.tenant),
         }
     }
+
+    fn is_undone_by(&self, name: &Label, file: &TenantFile) -> bool {
+        self.tenant == *name && self.port.is_none_or(|key| file.ports.contains(&key))
+    }
+
+    pub fn command(&self) -> String {
+        let option = self
+            .port
+            .map(|key| format!(" --port-key {key}"))
+            .unwrap_or_default();
+        format!(
+            "{}cloudtaser-relay tenant remove {}{option}",
+            sudo(),
+            self.tenant
+        )
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct RemovalsFile {
+    version: u32,
+    removals: Vec<Removal>,
 }
 
 pub struct ConfigDir(pub PathBuf);
@@ -182,13 +204,32 @@ impl ConfigDir {
         )
     }
 
-    /// It exists only while a command waits for the relay to reload.
-    pub fn removal_file(&self) -> PathBuf {
-        self.0.join("removal.toml")
+    /// It exists while a command waits for the relay to reload, and while the folder of a removed tenant is away.
+    fn removals_file(&self) -> PathBuf {
+        self.0.join("removals.toml")
     }
 
-    pub fn read_removal(&self) -> Option<Removal> {
-        toml::from_str(&files::read_text(&self.removal_file()).ok()?).ok()
+    pub fn read_removals(&self) -> Result<Vec<Removal>> {
+        if !files::exists(&self.removals_file())? {
+            return Ok(Vec::new());
+        }
+        Ok(files::read_toml::<RemovalsFile>(&self.removals_file(), VERSION)?.removals)
+    }
+
+    /// A damaged file must not stand in the way of a removal.
+    pub fn change_removals(&self, change: impl FnOnce(&mut Vec<Removal>)) -> Result<()> {
+        let mut removals = self.read_removals().unwrap_or_default();
+        change(&mut removals);
+        if removals.is_empty() {
+            return files::remove(&self.removals_file());
+        }
+        files::write_public(
+            &self.removals_file(),
+            &toml::to_string(&RemovalsFile {
+                version: VERSION,
+                removals,
+            })?,
+        )
     }
 
     pub fn tenant_folder(&self) -> PathBuf {
@@ -207,6 +248,10 @@ impl ConfigDir {
         let paths: BTreeSet<PathBuf> =
             listing.with_context(|| format!("cannot read the folder {}", folder.display()))?;
         let mut tenants = TenantFiles::default();
+        let removals = self.read_removals().unwrap_or_else(|error| {
+            tenants.faults.push(printable(&format!("{error:#}")));
+            Vec::new()
+        });
         for path in paths {
             let file_name = path.file_name().unwrap_or_default().to_string_lossy();
             // Editors leave hidden files and backups beside the real ones.
@@ -222,7 +267,20 @@ impl ConfigDir {
                 tenants.faults.push(printable(&fault));
                 continue;
             };
-            match TenantFile::read(&path) {
+            let read = TenantFile::read(&path).and_then(|file| {
+                match removals
+                    .iter()
+                    .find(|removal| removal.is_undone_by(&name, &file))
+                {
+                    Some(removal) => bail!(
+                        "{} has what was removed while its folder was away, so run `{}`",
+                        path.display(),
+                        removal.command()
+                    ),
+                    None => Ok(file),
+                }
+            });
+            match read {
                 Ok(tenant) => _ = tenants.valid.insert(name, tenant),
                 Err(error) => {
                     tenants.faults.push(printable(&format!("{error:#}")));

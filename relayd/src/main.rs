@@ -90,7 +90,8 @@ enum TenantCommand {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::parse();
+    let arguments =
+        Arguments::try_parse().unwrap_or_else(|error| cloudtaser_host::output::exit_over(error));
     let dir = ConfigDir(arguments.config_dir);
     cloudtaser_host::daemon::main("cloudtaser-relay", async {
         match arguments.command {

@@ -83,8 +83,7 @@ fn apply_files(
     switchboard: &Switchboard,
     running: &mut BTreeMap<Label, TenantFile>,
 ) {
-    // First, so that a removal which a command left behind cannot outweigh a file.
-    if let Some(removal) = dir.read_removal() {
+    for removal in dir.read_removals().unwrap_or_default() {
         removal.apply(running);
     }
     let mut faults = Vec::new();

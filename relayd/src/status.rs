@@ -1,5 +1,6 @@
 //! What a running relay reports, and `status` shows.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, bail, ensure};
@@ -128,19 +129,18 @@ pub fn show(dir: &ConfigDir, json: bool) -> Result<()> {
     Ok(())
 }
 
-/// The keys that the running relay admits for a tenant, if one runs and has it.
-pub fn admitted_keys(dir: &ConfigDir, name: &Label) -> Option<Vec<PublicKey>> {
-    let tenant = running(dir)
-        .ok()?
-        .details
-        .tenants
-        .into_iter()
-        .find(|tenant| tenant.name == *name)?;
-    Some(tenant.ports.iter().map(|port| port.key).collect())
-}
-
-pub fn has_tenants(dir: &ConfigDir) -> bool {
-    running(dir).is_ok_and(|report| !report.details.tenants.is_empty())
+/// The keys of each tenant of the running relay, if there is one.
+pub fn admitted(dir: &ConfigDir) -> BTreeMap<Label, Vec<PublicKey>> {
+    let tenants = running(dir)
+        .map(|report| report.details.tenants)
+        .unwrap_or_default();
+    let keys_of = |tenant: TenantStatus| {
+        (
+            tenant.name,
+            tenant.ports.iter().map(|port| port.key).collect(),
+        )
+    };
+    tenants.into_iter().map(keys_of).collect()
 }
 
 fn running(dir: &ConfigDir) -> Result<Report> {

@@ -87,3 +87,22 @@ pub fn ago(then: Timestamp, now: Timestamp) -> String {
         .unwrap_or((1, "s"));
     format!("{} {unit} ago", seconds / size)
 }
+
+/// Ends the program over its arguments, without echoing an invisible character.
+pub fn exit_over(mut error: clap::Error) -> ! {
+    use clap::error::{ContextKind, ContextValue};
+
+    for kind in [
+        ContextKind::InvalidValue,
+        ContextKind::InvalidArg,
+        ContextKind::InvalidSubcommand,
+    ] {
+        if let Some(ContextValue::String(typed)) = error.get(kind) {
+            error.insert(
+                kind,
+                ContextValue::String(cloudtaser_protocol::text::printable(typed)),
+            );
+        }
+    }
+    error.exit()
+}

@@ -79,6 +79,9 @@ fn a_bad_file_affects_one_tenant_and_no_removal_and_a_missing_folder_is_a_fault(
     app.is_served();
 
     shell.run("mv away tenants; rm tenants/acme*").unwrap();
+    rig.relay.daemon.restart().unwrap();
+    shown_by(shell, STATUS, "was removed while its folder was away");
+    assert!(!admitted().contains("last"));
     relay("tenant remove last");
     cloudtaser_rig::eventually("no fault", || shell.run(STATUS)).unwrap();
 }

@@ -247,6 +247,15 @@ impl Read {
                     "Grant them all to its own service account.",
                 ));
             }
+            Source::Dynamic(Some(lease)) if is_from_child_namespace(&lease) => {
+                return Err(Reason::PathInvalid.refuse(
+                    format!(
+                        "{} is in a child namespace, where the store would neither renew its lease nor revoke it with the login",
+                        lease.path
+                    ),
+                    "Mount that engine in the namespace of the login.",
+                ));
+            }
             Source::Dynamic(Some(lease)) => self.leases.push(Lease {
                 role: role.unwrap_or_default(),
                 ..lease
@@ -265,6 +274,12 @@ pub fn selection_of(request: &FetchRequest) -> Result<Selection, Refusal> {
                 .map(|()| all)
         })
         .map_err(|error| Reason::PathInvalid.refuse(error, ""))
+}
+
+/// A lease's id starts with its path as seen from the mount's own namespace.
+fn is_from_child_namespace(lease: &Lease) -> bool {
+    let issued_under = lease.id.rsplit_once('/').map_or("", |(path, _)| path);
+    lease.path.ends_with(&format!("/{issued_under}"))
 }
 
 /// The command that grants these paths and no others. `target` is its words up to the paths.

@@ -80,6 +80,27 @@ fn removing_a_grant_revokes_its_leases_and_no_others_and_says_how_many() {
 }
 
 #[test]
+fn on_openbao_a_lease_that_would_outlive_its_login_is_not_delivered() {
+    let rig = Rig::new();
+    rig.store
+        .admin("POST", "sys/namespaces/team", json!({}))
+        .unwrap();
+    let in_child = Database::start_at(&rig, "team/database");
+    let app = in_child.app(&rig, 3600, 7200);
+    assert_has!(
+        app.with("ENV_MAP", "username=PW")
+            .with("ROTATION", "restart")
+            .refused(),
+        "is in a child namespace"
+    );
+    assert_eq!(
+        in_child.users_of(&app).len(),
+        1,
+        "the store has not revoked it with the login, and nobody has its password"
+    );
+}
+
+#[test]
 fn a_revocation_that_fails_is_recorded_as_failed() {
     let rig = Rig::new();
     let database = Database::start(&rig);

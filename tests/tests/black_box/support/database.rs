@@ -23,7 +23,8 @@ impl Database {
     }
 
     pub fn start_at(rig: &Rig, mount: &str) -> Self {
-        let shell = Shell::new("database", &rig.folder.path().join(mount)).unwrap();
+        let (namespace, name) = mount.split_at(mount.rfind('/').map_or(0, |slash| slash + 1));
+        let shell = Shell::new("database", &rig.folder.path().join(name)).unwrap();
         let address = free_address();
         let server = Postgresql::start(&shell, address).unwrap();
         let wire = Wire::to(&[address]).unwrap();
@@ -34,7 +35,7 @@ impl Database {
         rig.store
             .admin(
                 "POST",
-                &format!("sys/mounts/{mount}"),
+                &format!("{namespace}sys/mounts/{name}"),
                 json!({ "type": "database" }),
             )
             .unwrap();

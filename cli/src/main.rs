@@ -44,8 +44,10 @@ enum Side {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::from_arg_matches(&manual::command().get_matches())
-        .unwrap_or_else(|error| error.exit());
+    let arguments = manual::command()
+        .try_get_matches()
+        .and_then(|matches| Arguments::from_arg_matches(&matches))
+        .unwrap_or_else(|error| cloudtaser_host::output::exit_over(error));
     cloudtaser_host::daemon::main("cloudtaser-cli", async {
         match arguments.side {
             Side::Source(arguments) => source::run(arguments).await,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use cloudtaser_audit::{Entry, Reader};
 use cloudtaser_host::note;
 use cloudtaser_host::output::counted;
-use cloudtaser_protocol::text::printable_json;
+use cloudtaser_protocol::text::{character_name, is_invisible, printable_json};
 use cloudtaser_protocol::{Label, Workload, covers};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
@@ -24,7 +24,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAMESPACE[/SERVICE_ACCOUNT]", value_parser = workload_or_namespace)]
     workload: Option<String>,
     /// Requests that named this path. '+' stands for one segment, and a final '*' for the rest
-    #[arg(long)]
+    #[arg(long, value_parser = visible)]
     path: Option<String>,
     #[arg(long, value_parser = ["allowed", "refused", "failed"])]
     result: Option<String>,
@@ -149,6 +149,13 @@ fn reader_has_gone(written: io::Result<()>) -> Result<bool> {
     match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(true),
         written => written.map(|()| false).context("cannot print"),
+    }
+}
+
+fn visible(text: &str) -> Result<String, String> {
+    match text.chars().find(|c| is_invisible(*c)) {
+        Some(c) => Err(format!("it contains {}", character_name(c))),
+        None => Ok(text.into()),
     }
 }
 

@@ -45,7 +45,7 @@ pub struct Usage {
     /// `_` for the records that no cluster has signed.
     pub cluster: String,
     pub bytes: u64,
-    /// Whether a week like the last day would take it past four fifths.
+    /// Whether it is past four fifths, or would be after a week of a flood that has reached the archive.
     pub is_running_out: bool,
     /// The namespace with the most.
     pub largest: String,

@@ -1,7 +1,7 @@
 //! Writing and rotating. A full file is renamed to `<name>.000001` and so on, and is never changed again.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use cloudtaser_host::files::{folder_of, sync_folder_of};
 use crate::Retention;
 use crate::archive::{archive_folder, batches};
 
+const RECORD_START: &[u8] = br#"{"format":"#;
 /// Of `/dev/null`, `/dev/zero` and their like.
 const MEMORY_DEVICES: u32 = 1;
 
@@ -86,17 +87,20 @@ impl Files {
         {
             return Err(io::Error::other("it is a device that keeps no records"));
         }
-        // A power cut can leave zeros.
-        let mut first = [b'{'];
-        if kind.is_file() && found.len() > 0 {
-            File::open(&self.path)?.read_exact_at(&mut first, 0)?;
+        let mut start = Vec::new();
+        if kind.is_file() {
+            File::open(&self.path)?
+                .take(RECORD_START.len() as u64)
+                .read_to_end(&mut start)?;
         }
-        match first {
-            [b'{' | b'\n' | 0] => Ok(()),
-            _ => Err(io::Error::other(
-                "it holds something else than audit records",
-            )),
+        // A power cut can leave zeros, or a part of a record.
+        let mut pieces = start.split(|byte| matches!(byte, 0 | b'\n'));
+        if pieces.all(|piece| RECORD_START.starts_with(piece)) {
+            return Ok(());
         }
+        Err(io::Error::other(
+            "it holds something else than audit records",
+        ))
     }
 
     /// Whether the log writes, renames or deletes that file. Both paths must be spelt alike.

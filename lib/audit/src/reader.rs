@@ -193,7 +193,7 @@ mod tests {
             let (mut reader, mut written, mut read) = (Reader::new(&files.path), String::new(), String::new());
             for (writes, reads) in steps {
                 for _ in 0..writes {
-                    let line = format!("{{{}\n", written.len());
+                    let line = format!("{{\"format\":{}\n", written.len());
                     files.append(&line).unwrap();
                     written += &line;
                 }

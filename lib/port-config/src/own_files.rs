@@ -44,6 +44,10 @@ impl PortConfig {
             (AUDIT_FILE, self.audit().path),
             ("cache_file", self.cache_file()),
             ("the record of withdrawals", self.memory_file()),
+            (
+                "the record of withdrawals",
+                self.memory_file().with_added_extension("damaged"),
+            ),
             ("the status file", status.with_added_extension("new")),
             ("the status file", status),
             ("the encrypted key", key.with_added_extension("cred")),

@@ -372,9 +372,14 @@ fn a_flood_of_refusals_costs_no_delivery_its_record_and_status_warns_first() {
         .count()
     };
     beside(strangers.len(), flood, || {
-        until("the third rotation", || {
-            rig.eu.shell.run("ls audit.jsonl.00000[3-9]").is_ok()
-        })
+        // It takes a thousand refusals, each with a handshake of its own.
+        let rotated = || rig.eu.shell.run("ls audit.jsonl.00000[3-9]");
+        cloudtaser_rig::eventually_within(
+            Duration::from_secs(300),
+            Duration::from_millis(200),
+            "the third rotation",
+            rotated,
+        )
         .unwrap();
         app.is_served();
     });

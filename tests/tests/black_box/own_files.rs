@@ -15,6 +15,7 @@ fn a_setting_that_would_overwrite_a_file_or_keep_no_log_is_refused_and_nothing_i
     let file = shell.folder.join("port.toml");
     let good = fs::read_to_string(&file).unwrap();
     shell.run("ln -s port.key link; ln port.key hard; ln -s . here; ln -s /dev/null nowhere; echo notes > notes").unwrap();
+    fs::write(shell.folder.join("other.json"), "{\n  \"storage\": {}\n}\n").unwrap();
     let precious = || {
         shell
             .run("cat port.key store-ca.pem notes audit.jsonl")
@@ -43,6 +44,8 @@ fn a_setting_that_would_overwrite_a_file_or_keep_no_log_is_refused_and_nothing_i
         ("audit_file", "status.json"),
         ("audit_file", "registry-cache.json"),
         ("audit_file", "notes"),
+        ("audit_file", "other.json"),
+        ("audit_file", "withdrawals.json.damaged"),
         ("audit_file", "/dev/null"),
         ("audit_file", "nowhere"),
         ("key_file", "audit.jsonl"),

@@ -344,6 +344,11 @@ fn an_invisible_character_is_named_and_never_printed_raw() {
             rig.source_error(&format!("grant prod {} '{path}'", app.workload())),
             name
         );
+        let over_argument = rig.source_error(&format!("audit --path '{path}'"));
+        assert!(
+            over_argument.contains(name) && !over_argument.contains(character),
+            "{over_argument}"
+        );
         assert_has!(app.with("SECRET_PATHS", &path).refused(), name);
         let mut caller = Caller::new(&rig.operator, &app);
         caller.request.paths = vec![path.clone()];

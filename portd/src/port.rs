@@ -94,17 +94,17 @@ pub async fn run(config_file: &Path) -> Result<()> {
         .transpose()?;
     tracing::info!(key = %port.key.public(), store = config.store.address, "the Port is starting");
     tokio::select! {
-            () = port.registry.keep_fresh() => {}
-            () = port.keep_polling() => {}
-    () = port.audit.keep_archiving() => {}
-    () = crate::restores::keep_recording(&port.registry, &port.audit) => {}
-    () = crate::restores::keep_reopening(&port.registry) => {}
-            () = cloudtaser_monitoring::serve(metrics, port.clone()) => {}
-            () = cloudtaser_link::keep_linked(port.clone(), port.registry.relays()) => {}
-            () = port.follow_hangups(hangup, config_file) => {}
-            () = port.keep_reporting(&mut reporter) => {}
-            () = port.drain_after(stop) => {}
-        }
+        () = port.registry.keep_fresh() => {}
+        () = port.keep_polling() => {}
+        () = port.audit.keep_archiving() => {}
+        () = crate::restores::keep_recording(&port.registry, &port.audit) => {}
+        () = crate::restores::keep_reopening(&port.registry) => {}
+        () = cloudtaser_monitoring::serve(metrics, port.clone()) => {}
+        () = cloudtaser_link::keep_linked(port.clone(), port.registry.relays()) => {}
+        () = port.follow_hangups(hangup, config_file) => {}
+        () = port.keep_reporting(&mut reporter) => {}
+        () = port.drain_after(stop) => {}
+    }
     sleep(GOODBYE).await;
     Ok(())
 }

@@ -230,7 +230,7 @@ pub fn remove(dir: &ConfigDir, name: &Label) -> Result<()> {
         ),
         removed => removed.with_context(|| format!("cannot remove {}", path.display()))?,
     }
-    tell_relay(dir, name, None, || admitted(dir).remove(name).is_none())?;
+    tell_relay(dir, name, None, || !admitted(dir).contains_key(name))?;
     say!("Removed tenant {name}.");
     keys.extend(tenants.valid.get(name).iter().flat_map(|file| &file.ports));
     say_where_else(dir, &tenants, name, keys);

@@ -134,17 +134,20 @@ async fn remove(session: &Session, removal: &Removal) -> Result<(Outcome, EndedL
         .store
         .grants(&session.token, Some(cluster), admits_one)
         .await?;
-    let begun = session.registry().withdrawals_left_to_the_ports().await?;
+    let unfinished = session.registry().withdrawals_left_to_the_ports().await?;
 
     let mut removed = Vec::new();
     let mut leases = EndedLeases::default();
-    for role in removal.roles(&remaining, &begun)? {
+    for role in removal.roles(&remaining, &unfinished)? {
         let outcome = RoleRemoval {
             session,
             cluster,
             role: &role,
         }
-        .run(removal.wanted(), &removals_from(&begun, cluster, &role))
+        .run(
+            removal.wanted(),
+            &removals_from(&unfinished, cluster, &role),
+        )
         .await?;
         let before = remaining
             .extract_if(.., |grant| grant.role == role.as_str())
@@ -208,7 +211,7 @@ impl Removal {
 
     /// Those to change, and those in which a command like this one was stopped. A slip of the finger must not pass for
     /// a revocation.
-    fn roles(&self, grants: &[Granted], begun: &[Withdrawal]) -> Result<BTreeSet<RoleName>> {
+    fn roles(&self, grants: &[Granted], unfinished: &[Withdrawal]) -> Result<BTreeSet<RoleName>> {
         let Self {
             cluster, workload, ..
         } = self;
@@ -226,7 +229,7 @@ impl Removal {
         }) {
             roles.insert(grant.role.parse::<RoleName>()?);
         }
-        for row in begun {
+        for row in unfinished {
             if let Withdrawn::Workload {
                 cluster: of,
                 role,
@@ -252,7 +255,7 @@ impl Removal {
         let has = |role: &RoleName, wanted: &PathPattern| {
             let is_unfinished = |row: &Withdrawal| matches!(&row.what, Withdrawn::Path { path, .. } if path == wanted.as_str());
             grant_of(role).is_some_and(|grant| grant.paths.contains(&wanted.to_string()))
-                || removals_from(begun, cluster, role)
+                || removals_from(unfinished, cluster, role)
                     .iter()
                     .any(is_unfinished)
         };

@@ -94,7 +94,7 @@ pub(super) async fn enrol(session: &Session, key: PublicKey) -> Result<Roster> {
             !registry
                 .withdrawal(&stolen)
                 .await?
-                .is_some_and(|row| row.what == stolen && row.stage != Stage::Lifted),
+                .is_some_and(|row| row.is_theft() && row.stage != Stage::Lifted),
             "the Port {} was removed as stolen, so its key is never trusted again.\n  Give that host a new key: delete its \
              port.key or port.key.cred, and bootstrap it.",
             key.fingerprint()

@@ -105,6 +105,11 @@ pub fn key_file(config_file: &Path) -> Result<PathBuf> {
     Ok(config.resolve(&config.key_file))
 }
 
+/// Where a Port sets aside a record of withdrawals that it cannot read.
+pub fn damaged_memory_file(memory_file: &Path) -> PathBuf {
+    memory_file.with_added_extension("damaged")
+}
+
 impl PortConfig {
     pub fn new(path: &Path, store: StoreConfig) -> Self {
         Self {

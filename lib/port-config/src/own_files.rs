@@ -46,7 +46,7 @@ impl PortConfig {
             ("the record of withdrawals", self.memory_file()),
             (
                 "the record of withdrawals",
-                self.memory_file().with_added_extension("damaged"),
+                crate::damaged_memory_file(&self.memory_file()),
             ),
             ("the status file", status.with_added_extension("new")),
             ("the status file", status),

@@ -203,10 +203,10 @@ impl ClusterRecord {
         self.resumed_until = at.checked_sub(TICK).ok();
     }
 
-    /// Returns whether the record was suspended. It also ends a suspension that only the Ports remember.
-    pub fn resume(&mut self, now: Timestamp) -> bool {
+    /// It also ends a suspension that only the Ports remember.
+    pub fn resume(&mut self, now: Timestamp) {
         self.resumed_until = Some(after(self.suspended_at.max(self.resumed_until), now));
-        self.suspended_at.take().is_some()
+        self.suspended_at = None;
     }
 
     pub(crate) fn without_shared_grants(&self) -> Self {

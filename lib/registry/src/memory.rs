@@ -283,7 +283,7 @@ mod tests {
                 record.cluster = Some(Cluster::new(identity, token.key, now));
             }
             Step::Suspend => record.suspend(now),
-            Step::Resume => _ = record.resume(now),
+            Step::Resume => record.resume(now),
             Step::Revoke => _ = record.revoke(now),
         }
     }

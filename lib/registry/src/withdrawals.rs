@@ -134,7 +134,8 @@ fn page_of(cluster: &Label, role: &RoleName) -> PageNumber {
 
 /// A full page must not stand in the way of a removal. Lifted rows go first, then the oldest that are done.
 fn make_room(page: &mut Page) {
-    if page.bytes() <= MAX_PAGE_BYTES {
+    let mut bytes = page.bytes();
+    if bytes <= MAX_PAGE_BYTES {
         return;
     }
     let mut rows = Vec::from_iter(page.all::<Withdrawal>());
@@ -146,7 +147,6 @@ fn make_room(page: &mut Page) {
             row.round,
         )
     });
-    let mut bytes = page.bytes();
     for (key, row) in rows {
         if bytes <= MAX_PAGE_BYTES {
             break;
@@ -215,34 +215,39 @@ impl Registry<'_> {
 
     /// A row that another command has meanwhile lifted or begun again is left alone.
     pub async fn set_stage(&self, rows: &[Withdrawal], stage: Stage) -> Result<(), RegistryError> {
-        let by_key = BTreeMap::from_iter(rows.iter().map(|row| (row.what.key(), row)));
-        let all = Vec::from_iter(rows.iter().map(|row| row.what.clone()));
-        let change = |what: &Withdrawn, stored: Option<Withdrawal>| {
-            let row = *by_key.get(&what.key())?;
-            let is_overtaken = stored.is_some_and(|stored| {
-                stored.rank() > row.rank()
-                    || stored.rank() == row.rank() && stored.stage == Stage::Lifted
-            });
-            (!is_overtaken).then(|| Withdrawal {
-                stage,
-                ..row.clone()
-            })
+        let is_overtaken = |row: &Withdrawal, stored: &Withdrawal| {
+            stored.rank() > row.rank()
+                || stored.rank() == row.rank() && stored.stage == Stage::Lifted
         };
-        self.update_rows(&all, change).await.map(drop)
+        self.write_unless(rows, stage, is_overtaken).await
     }
 
     /// Puts back the rows that the store has lost, so that every command and every other Port knows of them.
     pub async fn reopen(&self, rows: &[Withdrawal]) -> Result<(), RegistryError> {
+        self.write_unless(rows, Stage::Reopened, |row, stored| {
+            stored.rank() >= row.rank()
+        })
+        .await
+    }
+
+    /// Writes each row at that stage. `stored_stays` gets the row and the one in its place, if there is one.
+    async fn write_unless(
+        &self,
+        rows: &[Withdrawal],
+        stage: Stage,
+        stored_stays: impl Fn(&Withdrawal, &Withdrawal) -> bool,
+    ) -> Result<(), RegistryError> {
         let by_key = BTreeMap::from_iter(rows.iter().map(|row| (row.what.key(), row)));
         let all = Vec::from_iter(rows.iter().map(|row| row.what.clone()));
         let change = |what: &Withdrawn, stored: Option<Withdrawal>| {
             let row = *by_key.get(&what.key())?;
-            stored
-                .is_none_or(|stored| stored.rank() < row.rank())
-                .then(|| Withdrawal {
-                    stage: Stage::Reopened,
-                    ..row.clone()
-                })
+            if stored.is_some_and(|stored| stored_stays(row, &stored)) {
+                return None;
+            }
+            Some(Withdrawal {
+                stage,
+                ..row.clone()
+            })
         };
         self.update_rows(&all, change).await.map(drop)
     }

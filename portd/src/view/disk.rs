@@ -103,6 +103,6 @@ impl Disk {
     }
 
     fn damaged_file(&self) -> PathBuf {
-        self.memory_file.with_added_extension("damaged")
+        cloudtaser_port_config::damaged_memory_file(&self.memory_file)
     }
 }

@@ -27,12 +27,20 @@ ONLY_ON_OPENBAO = "on_openbao"
 IN_DIRECT_MODE = ["workloads::", "commands::", "declared::", "rotation::", "pod_rules::", "migration::"]
 IN_DIRECT_MODE += ["chart_unchanged::", "stand_ins::each_container", "stand_ins::a_change_restarts"]
 
+# What a whole run with --full consists of, in its order.
+PARTS = ["lint", "unit", "agent", "black_box", "guest", "node", "trial", "seeds", "vault", "chaos", "fuzz", "soak"]
+PARTS += ["guest-bookworm", "guest-bullseye", "agent-bookworm", "node-direct", "node-oldest"]
+
 
 @dataclass
 class Options:
     unit: bool
     full: bool
     names: list[str]
+    parts: list[str]
+
+    def includes(self, part: str) -> bool:
+        return not self.parts or part in self.parts
 
     @property
     def is_whole_run(self) -> bool:
@@ -77,8 +85,11 @@ def parse_options() -> Options:
     extent.add_argument("--unit", action="store_true", help="only the unit tests, which need no root and no tools")
     extent.add_argument("--full", action="store_true", help="also the slow tests, and other stores and systems")
     parser.add_argument("names", nargs="*", metavar="NAME", help="only the tests and steps whose names contain this")
+    parser.add_argument("--part", action="append", default=[], choices=PARTS, help="with --full: only this part")
     arguments = parser.parse_intermixed_args()
-    return Options(arguments.unit, arguments.full, arguments.names)
+    if arguments.part and (arguments.names or not arguments.full):
+        parser.error("--part needs --full, and no NAME")
+    return Options(arguments.unit, arguments.full, arguments.names, arguments.part)
 
 
 def refuse(why: str) -> None:
@@ -164,9 +175,12 @@ class Runner:
         # Rigs that tests share are never dropped, so their files go here.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             self.environment["TMPDIR"] = folder
-            self.run_unit_tests()
+            if self.options.includes("unit"):
+                self.run_unit_tests()
             for target in self.targets:
-                if target.kind == "test":
+                if target.kind == "test" and target.name not in PARTS:
+                    self.failures.append(f"the test program {target.name} is missing from PARTS in run_tests.py")
+                if target.kind == "test" and self.options.includes(target.name):
                     self.run_program(target.name)
             if self.options.full:
                 self.run_full_additions()
@@ -196,7 +210,7 @@ class Runner:
             linters = output_of([sys.executable, "scripts/tools.py", "linters", "python-linters"], {})
         # The tools download while the code compiles. install_tools waits for that, and fails where it did.
         subprocess.Popen(tools_command(self.needed), stdout=subprocess.DEVNULL)
-        if self.options.is_whole_run:
+        if self.options.is_whole_run and self.options.includes("lint"):
             subprocess.run(["scripts/lint"], env=os.environ | {"CLOUDTASER_LINTERS": linters}, check=True)
         self.build()
         self.environment["CLOUDTASER_TOOLS"] = install_tools(self.needed)
@@ -229,27 +243,32 @@ class Runner:
         self.cargo_test("the unit tests", flags, targets, tests, {})
 
     def run_full_additions(self) -> None:
-        self.run_program("black_box", CLOUDTASER_TEST_STORE="vault")
-        if self.options.is_whole_run:
-            for script in ["scripts/chaos", "scripts/fuzz"]:
-                if subprocess.run([script], env=os.environ | self.environment, check=False).returncode != 0:
-                    self.failures.append(script)
-        if self.selected("black_box", ["soak::"]) or self.selected("guest"):
+        includes = self.options.includes
+        if includes("vault"):
+            self.run_program("black_box", CLOUDTASER_TEST_STORE="vault")
+        for script in ["chaos", "fuzz"]:
+            if self.options.is_whole_run and includes(script):
+                ran = subprocess.run([f"scripts/{script}"], env=os.environ | self.environment, check=False)
+                if ran.returncode != 0:
+                    self.failures.append(f"scripts/{script}")
+        if includes("soak") and self.selected("black_box", ["soak::"]):
             release = output_of(["scripts/build-release"], {})
             self.run_program("black_box", ["soak::"], CLOUDTASER_RELEASE_PROGRAMS=release)
-        if self.selected("guest"):
-            # The release on the systemd of RHEL 9, and on one too old to encrypt a credential.
-            for debian in ["bookworm", "bullseye"]:
+        # The release on the systemd of RHEL 9, and on one too old to encrypt a credential.
+        for debian in ["bookworm", "bullseye"]:
+            if includes(f"guest-{debian}") and self.selected("guest"):
+                release = output_of(["scripts/build-release"], {})
                 path = install_tools(self.needed | {"openssl"}, CLOUDTASER_GUEST=debian)
                 self.run_program(
                     "guest", CLOUDTASER_GUEST=debian, CLOUDTASER_TOOLS=path, CLOUDTASER_RELEASE_PROGRAMS=release
                 )
-        if self.selected("agent"):
+        if includes("agent-bookworm") and self.selected("agent"):
             # Linux 6.1.
             path = install_tools(self.needed, CLOUDTASER_GUEST="bookworm")
             self.run_program("agent", CLOUDTASER_GUEST="bookworm", CLOUDTASER_TOOLS=path)
-        if self.selected("node"):
+        if includes("node-direct"):
             self.run_program("node", IN_DIRECT_MODE, CLOUDTASER_TEST_DIRECT="1")
+        if includes("node-oldest") and self.selected("node"):
             # The oldest that the chart allows. The default is the newest.
             path = install_tools(self.needed, CLOUDTASER_KUBERNETES="1.30.3")
             self.run_program("node", CLOUDTASER_KUBERNETES="1.30.3", CLOUDTASER_TOOLS=path)

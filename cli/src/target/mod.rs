@@ -6,6 +6,7 @@ mod connect;
 mod diagnose;
 mod install;
 mod migrate;
+mod stand_in_list;
 mod token_reviewer;
 mod workloads;
 

@@ -71,17 +71,19 @@ impl Files {
 
     /// Fails where [`Self::write`] would, because of a value.
     pub fn check(&self, delivery: &Delivery) -> Result<(), Failure> {
+        let fields = Fields::of(delivery);
         for place in self.places() {
-            self.tree_of(&place, delivery)?;
+            self.tree_of(&place, delivery, &fields)?;
         }
         Ok(())
     }
 
     /// Writes every file, before the app starts.
     pub fn write(&self, delivery: &Delivery) -> Result<(), Failure> {
+        let fields = Fields::of(delivery);
         for place in self.places() {
             if place.part() != Part::Whole {
-                self.write_sub_path(&place, self.tree_of(&place, delivery)?)?;
+                self.write_sub_path(&place, self.tree_of(&place, delivery, &fields)?)?;
             }
         }
         self.write_changed(delivery, |_| true)
@@ -93,10 +95,11 @@ impl Files {
         delivery: &Delivery,
         has_changed: impl Fn(&Place<'_>) -> bool,
     ) -> Result<(), Failure> {
+        let fields = Fields::of(delivery);
         let mut versions = Vec::new();
         for place in self.places() {
             if place.part() == Part::Whole && has_changed(&place) {
-                let tree = self.tree_of(&place, delivery)?;
+                let tree = self.tree_of(&place, delivery, &fields)?;
                 let is_of_a_stand_in = matches!(place.origin, Origin::StandIn { .. });
                 versions.push(Version::new(
                     place.path,
@@ -151,10 +154,15 @@ impl Files {
         places
     }
 
-    fn tree_of(&self, place: &Place<'_>, delivery: &Delivery) -> Result<Tree, Failure> {
+    fn tree_of(
+        &self,
+        place: &Place<'_>,
+        delivery: &Delivery,
+        fields: &Fields<'_>,
+    ) -> Result<Tree, Failure> {
         match &place.origin {
             Origin::StandIn { mount, sub_path } => {
-                stand_in_files::tree_of(mount, sub_path, &Fields::of(delivery), self.writer)
+                stand_in_files::tree_of(mount, sub_path, fields, self.writer)
             }
             Origin::Annotated(mappings) => {
                 let mut tree = Tree::new();

@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use cloudtaser_host::output::counted;
 use cloudtaser_kube_api::stand_in::{CloudTaserSecret, IN_ETCD, PODS_CURRENT, READY};
-use cloudtaser_kube_api::{call, is_url_safe_name, list_in_pages, secret_references};
+use cloudtaser_kube_api::{call, is_url_safe_name, secret_references};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use kube::api::ListParams;
 use tracing::debug;
 
 use crate::checks::{Check, State};
 use crate::target::cluster::Cluster;
+use crate::target::stand_in_list::list_stand_ins;
 
 /// One check for each stand-in that needs a look, and one for all the others.
 pub async fn check_all(cluster: &Cluster) -> Result<Vec<Check>> {
-    let mut checks = list(cluster, |stand_in| check(cluster, &stand_in)).await?;
+    let mut checks = list_stand_ins(&cluster.api(), |stand_in| check(cluster, &stand_in)).await?;
     let count = checks.len();
     checks.retain(|check| check.state != State::Ok);
     if checks.len() < count {
@@ -31,10 +31,12 @@ pub async fn check_all(cluster: &Cluster) -> Result<Vec<Check>> {
 
 /// Each is `NAMESPACE/NAME`.
 pub async fn names(cluster: &Cluster) -> Result<BTreeSet<String>> {
-    Ok(list(cluster, |stand_in| full_name(&stand_in))
-        .await?
-        .into_iter()
-        .collect())
+    Ok(
+        list_stand_ins(&cluster.api(), |stand_in| full_name(&stand_in))
+            .await?
+            .into_iter()
+            .collect(),
+    )
 }
 
 /// Returns nothing where there is none of that name, or the user may not read it.
@@ -109,18 +111,6 @@ pub fn check(cluster: &Cluster, stand_in: &CloudTaserSecret) -> Check {
             counted(status.workloads.len(), "workload")
         ),
     )
-}
-
-/// A chart of an earlier release does not have the kind.
-async fn list<T>(cluster: &Cluster, keep: impl Fn(CloudTaserSecret) -> T) -> Result<Vec<T>> {
-    match list_in_pages(&cluster.api(), ListParams::default(), |stand_in| {
-        Some(keep(stand_in))
-    })
-    .await
-    {
-        Err(error) if error.status == Some(404) => Ok(Vec::new()),
-        listed => listed.context("cannot list the CloudTaserSecrets"),
-    }
 }
 
 fn full_name(stand_in: &CloudTaserSecret) -> String {

@@ -5,33 +5,29 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use cloudtaser_kube_api::annotations::STAND_INS;
+use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::stand_in::{CloudTaserSecret, MIGRATED};
-use cloudtaser_kube_api::{call, list_in_pages};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use serde_json::json;
 use tokio::time::sleep;
 use tracing::debug;
 
 use crate::target::cluster::Cluster;
+use crate::target::stand_in_list::list_stand_ins;
 
 const OPERATOR_WAIT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(250);
 
-/// Returns them by name. A cluster that does not know the kind has none.
+/// Returns them by name.
 pub async fn list(
     cluster: &Cluster,
     namespace: &str,
 ) -> Result<BTreeMap<String, CloudTaserSecret>> {
-    let by_name = |stand_in: CloudTaserSecret| Some((stand_in.name_any(), stand_in));
-    match list_in_pages(&cluster.api_in(namespace), ListParams::default(), by_name).await {
-        Err(error) if error.status == Some(404) => Ok(BTreeMap::new()),
-        listed => Ok(listed
-            .context("cannot list the CloudTaserSecrets")?
-            .into_iter()
-            .collect()),
-    }
+    let by_name = |stand_in: CloudTaserSecret| (stand_in.name_any(), stand_in);
+    let listed = list_stand_ins(&cluster.api_in(namespace), by_name).await?;
+    Ok(listed.into_iter().collect())
 }
 
 /// The operator leaves the running pods of these to the caller.

@@ -35,7 +35,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         link::CloudTaserLink::crd(),
         node::CloudTaserNode::crd(),
         cluster_config::ClusterCloudTaserConfig::crd(),
-        stand_in::CloudTaserSecret::crd(),
+        stand_in::definition(),
         cluster_stand_in::ClusterCloudTaserSecret::crd(),
     ];
     for definition in &mut definitions {

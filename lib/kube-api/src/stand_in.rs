@@ -7,8 +7,11 @@ use cloudtaser_protocol::limits::{MAX_NAME_BYTES, MAX_VARIABLES};
 use cloudtaser_protocol::stand_ins::{Entry, Source, is_key};
 use cloudtaser_protocol::text::{clipped, hex_digest, trim};
 use cloudtaser_protocol::{Invalid, SecretPath, signals};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+    CustomResourceDefinition, JSON,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta, Time};
-use kube::{CustomResource, ResourceExt};
+use kube::{CustomResource, CustomResourceExt, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -269,6 +272,21 @@ impl StandIn {
         }
         Some(Entry::of_field(self.whole.every_field_of.as_ref()?, key))
     }
+}
+
+/// Flux and Helm take a resource without a status as ready, so a new stand-in starts with one that is out of date.
+pub fn definition() -> CustomResourceDefinition {
+    let mut definition = CloudTaserSecret::crd();
+    for version in &mut definition.spec.versions {
+        if let Some(validation) = &mut version.schema
+            && let Some(schema) = &mut validation.open_api_v3_schema
+            && let Some(properties) = &mut schema.properties
+            && let Some(status) = properties.get_mut("status")
+        {
+            status.default = Some(JSON(serde_json::json!({ "observedGeneration": -1 })));
+        }
+    }
+    definition
 }
 
 /// The fingerprints of the stand-ins that admission has served to a pod, by their names.

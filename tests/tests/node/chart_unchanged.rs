@@ -90,6 +90,23 @@ fn it_moves_and_survives_an_upgrade_a_rollback_and_a_rotation_and_moves_back() {
     let served = (before, true);
     assert_eq!(report(&team), served);
 
+    // As after an interruption: the stand-ins are there, and stay as they are.
+    let stand_ins = || {
+        team.kubectl(
+            "get cloudtasersecrets -o jsonpath='{.items[*].metadata.uid} {.items[*].spec}'",
+        )
+    };
+    let made = stand_ins();
+    assert_has!(
+        run("cloudtaser-cli target protect --settle 1s"),
+        "Deployment"
+    );
+    run(
+        "cloudtaser-cli target discover -n $NAMESPACE -o again.toml && cloudtaser-cli target protect again.toml --settle 1s",
+    );
+    assert_eq!(stand_ins(), made);
+    assert_eq!(report(&team), served);
+
     let deletions = Vec::from_iter(moved.lines().filter(|line| line.contains("delete secret")));
     assert_eq!(deletions.len(), 3);
     deletions.iter().for_each(|line| _ = team.sh(line));

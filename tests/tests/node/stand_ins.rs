@@ -214,6 +214,101 @@ fn pods_that_came_first_and_pods_of_a_mistaken_stand_in_heal() {
     team.kubectl("delete poddisruptionbudget all");
 }
 
+/// The test does the part of the other operator: it makes the pod again whenever it is gone.
+#[test]
+fn a_pod_that_a_custom_resource_owns_heals_and_takes_a_rotation() {
+    let team = team!();
+    let group = format!("{}.example.com", team.namespace);
+    let schema = json!({ "openAPIV3Schema": { "type": "object" } });
+    let definition = json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": { "name": format!("databases.{group}") },
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": { "kind": "Database", "plural": "databases" },
+            "versions": [{ "name": "v1", "served": true, "storage": true, "schema": schema }],
+        },
+    });
+    team.create(&definition);
+    team.kubectl(&format!(
+        "wait --for condition=Established crd/databases.{group}"
+    ));
+    let mut owner = json!({ "apiVersion": format!("{group}/v1"), "kind": "Database" });
+    team.create(&merged(
+        owner.clone(),
+        json!({ "metadata": { "name": "orders" } }),
+    ));
+    let made = team.get(&format!("databases.{group} orders"));
+    owner = merged(
+        owner,
+        json!({ "name": "orders", "uid": made["metadata"]["uid"], "controller": true }),
+    );
+    let member = merged(
+        pod(&team, &format!("{PROVE}; exec sleep inf")),
+        json!({ "metadata": { "name": "orders-0", "ownerReferences": [owner] }, "spec": { "restartPolicy": "Always" } }),
+    );
+    let make_again = || {
+        team.kubectl("wait --for delete pod/orders-0 --timeout 90s");
+        team.create(&member);
+    };
+
+    team.create(&member);
+    team.wait_at(
+        "pod orders-0",
+        "{.status.containerStatuses}",
+        "CreateContainerConfigError",
+    );
+    team.create(&stand_in("db", json!({ "path": team.path })));
+    make_again();
+    team.wait_for_log("orders-0 -c app", &team.proof());
+    team.wait_at(
+        "cloudtasersecret db",
+        "{.status.workloads}",
+        "database/orders",
+    );
+
+    team.put("db", json!({ "PW": "second" }));
+    make_again();
+    team.wait_for_log(
+        "orders-0 -c app",
+        &team.with("PW", "second").run(PROVE).unwrap(),
+    );
+    assert_eq!(team.get(&format!("databases.{group} orders")), made);
+    team.kubectl(&format!("delete crd databases.{group}"));
+}
+
+/// Helm 4 reads conditions with the library that Flux uses.
+#[test]
+fn helm_waits_until_a_stand_in_is_ready() {
+    let team = team!();
+    let namespace = &team.namespace;
+    let unenrolled = format!("{namespace}-unenrolled");
+    team.make_namespace(&unenrolled, false);
+    team.feed(
+        &format!(
+            "mkdir -p {namespace}/templates && cat > {namespace}/templates/db.yaml &&
+            printf 'apiVersion: v2\nname: db\nversion: 1.0.0\n' > {namespace}/Chart.yaml"
+        ),
+        &stand_in("db", json!({ "path": team.path })).to_string(),
+    )
+    .unwrap();
+    let install = |target: &str, timeout: &str| {
+        let line = format!("helm install db ./{namespace} -n {target} --wait --timeout {timeout}");
+        let ran = team.attempt(&line, "").unwrap();
+        // Other tests list the lab's releases.
+        team.sh(&format!("helm uninstall db -n {target}"));
+        ran
+    };
+    succeeded(install(namespace, "60s"));
+    assert_has!(
+        failed(install(&unenrolled, "5s")),
+        "CloudTaserSecret",
+        "InProgress"
+    );
+}
+
 #[test]
 fn a_change_restarts_a_workload_or_signals_it_as_each_stand_in_says() {
     let team = team!();

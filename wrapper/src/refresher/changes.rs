@@ -226,6 +226,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::stand_in_values;
     use crate::stand_in_values::tests::{PATH, entry, source};
 
     fn secret(text: &str) -> Option<Secret> {
@@ -314,6 +315,21 @@ mod tests {
         );
         assert_eq!(response_to(&["seed"], NonKeyValue), Response::RestartApp);
         assert_eq!(response_to(&["conf"], NonKeyValue), Response::RestartApp);
+    }
+
+    #[test]
+    fn a_pod_that_waits_for_its_replacement_gets_only_the_keys_that_need_no_restart() {
+        let mount = |field, rotation| {
+            let source = source(json!({ "entries": [entry(field, field)], "rotation": rotation }));
+            json!({ "path": "/m", "part": "whole", "layers": [{ "standIn": source }] })
+        };
+        let mounts = [mount("password", "restart"), mount("tls", "signal")];
+        let stand_ins = StandIns::parse(&json!({ "mounts": mounts }).to_string()).unwrap();
+        let both = |value| stand_in_values::tests::delivery(&[("password", value), ("tls", value)]);
+        let kept =
+            without_restarting_changes(&both("old"), both("new"), Rotation::Restart, &stand_ins);
+        let expected = stand_in_values::tests::delivery(&[("tls", "new"), ("password", "old")]);
+        assert_eq!(kept.variables, expected.variables);
     }
 
     #[test]

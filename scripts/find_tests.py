@@ -18,7 +18,7 @@ TOKEN = re.compile(
     r"""
       //[^\n]* | /\*.*?\*/
     | \b[bc]?r(?P<hashes>\#*)".*?"(?P=hashes) | "(?:\\.|[^"\\])*" | '(?:\\.|[^'\\])'
-    | \#\[(?P<attribute>(?:"(?:\\.|[^"\\])*"|[^]"])*)]
+    | \#\[(?P<attribute>(?:r\#".*?"\#|"(?:\\.|[^"\\])*"|[^]"])*)]
     | \bmod\s+(?P<module>\w+)\s*(?P<module_end>[;{])
     | \bfn\s+(?P<function>\w+)
     | \b(?P<when>always|full)\s+(?P<step>\w+::\w+)

@@ -26,6 +26,7 @@ ONLY_ON_OPENBAO = "on_openbao"
 # --full repeats these tests of the node in direct mode.
 IN_DIRECT_MODE = ["workloads::", "commands::", "declared::", "rotation::", "pod_rules::", "migration::"]
 IN_DIRECT_MODE += ["chart_unchanged::", "stand_ins::each_container", "stand_ins::a_change_restarts"]
+IN_DIRECT_MODE += ["certificates::", "templates::"]
 
 # What a whole run with --full consists of, in its order.
 PARTS = ["lint", "unit", "agent", "black_box", "guest", "node", "trial", "seeds", "vault", "chaos", "fuzz", "soak"]

@@ -5,6 +5,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 use cloudtaser_kube_api::stand_in::StandIn;
+use cloudtaser_protocol::stand_ins::KeyOrigin;
 use cloudtaser_protocol::text::hex_digest;
 use cloudtaser_protocol::{Secret, SecretPath};
 use cloudtaser_store::{Part, ReadError, Store, StoreError, Token};
@@ -97,9 +98,12 @@ impl StoredDigests {
             }
         }
         for entry in source.entries {
-            let field = self
-                .fields_at(&entry.path)
-                .and_then(|fields| fields.get(&entry.field));
+            let field = match &entry.origin {
+                KeyOrigin::Field { path, field } => {
+                    self.fields_at(path).and_then(|fields| fields.get(field))
+                }
+                KeyOrigin::Template(_) => None,
+            };
             let digest = match field {
                 Some(field) if entry.base64 => field.decoded.as_ref(),
                 Some(field) => Some(&field.as_stored),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::files;
 use cloudtaser_kube_api::stand_in::{StandIn, StandInSpec};
+use cloudtaser_protocol::stand_ins::KeyOrigin;
 use cloudtaser_protocol::text::shell_word;
 use cloudtaser_protocol::{Label, SecretPath, Workload as ServiceAccount};
 use cloudtaser_store::{Store, Token};
@@ -297,15 +298,14 @@ impl Secret {
         let stand_in = self.stand_in()?;
         let mut fields = FieldsByPath::from_iter(
             stand_in
-                .paths()
+                .all_paths()
                 .iter()
                 .map(|path| (path.to_string(), BTreeSet::new())),
         );
         for entry in self.keys.iter().filter_map(|key| stand_in.entry(key)) {
-            fields
-                .entry(entry.path.to_string())
-                .or_default()
-                .insert(entry.field);
+            if let KeyOrigin::Field { path, field } = entry.origin {
+                fields.entry(path.to_string()).or_default().insert(field);
+            }
         }
         Ok(fields)
     }

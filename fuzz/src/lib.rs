@@ -10,13 +10,14 @@ mod pod;
 mod references;
 mod stand_ins;
 mod store;
+mod templates;
 mod wire;
 
 /// Returns how many of its parsers accepted the input.
 pub type Target = fn(&[u8]) -> usize;
 
 /// Each has a folder of that name in `seeds/`.
-pub const TARGETS: [(&str, Target); 10] = [
+pub const TARGETS: [(&str, Target); 11] = [
     ("audit-file", audit_file::run),
     ("containers", containers::run),
     ("credentials", credentials::run),
@@ -26,6 +27,7 @@ pub const TARGETS: [(&str, Target); 10] = [
     ("references", references::run),
     ("stand-ins", stand_ins::run),
     ("store", store::run),
+    ("templates", templates::run),
     ("wire", wire::run),
 ];
 

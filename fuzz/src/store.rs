@@ -21,7 +21,7 @@ pub fn run(input: &[u8]) -> usize {
             path: "kv/".into(),
             kind: MountKind::Kv2,
         }
-        .check(&text)
+        .kind_of(&text)
         .is_ok(),
         admits(&text),
         Snapshot::from_json(&text).inspect(stays).is_some(),

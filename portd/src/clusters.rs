@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cloudtaser_audit::{Event, Record};
 use cloudtaser_protocol::introduction::Binding;
 use cloudtaser_protocol::wire::{Join, Joined, KeyOffer};
-use cloudtaser_protocol::{PublicKey, Reason, Refusal};
+use cloudtaser_protocol::{Feature, PublicKey, Reason, Refusal};
 use cloudtaser_registry::{Cluster, JoinError, Joining, Snapshot};
 use jiff::Timestamp;
 use tokio::sync::watch;
@@ -53,6 +53,7 @@ impl Clusters {
             binding_unused: !is_in_force(binding, &view.snapshot),
             draining: self.drain.is_draining(),
             signing_keys_pending: cluster.is_some_and(|cluster| cluster.pending_keys.is_some()),
+            features: Feature::names(&Feature::ALL),
         })
     }
 

@@ -5,6 +5,7 @@
 //! network call has another thread, so none can make the wrapper miss a TERM.
 
 mod app;
+mod certificates;
 mod declared;
 mod exit_status;
 mod failure;
@@ -25,6 +26,7 @@ mod start_mark;
 mod startup;
 mod supervisor;
 mod sys;
+mod templates;
 mod version;
 
 use std::alloc::System;

@@ -24,7 +24,7 @@ use crate::start_mark::RunFolderClaim;
 use crate::startup::{FetchedApp, Setup};
 use crate::supervisor::{KeeperPosition, Supervisor};
 use crate::sys::{self, Forked, Signals};
-use crate::{declared, front};
+use crate::{declared, front, refresher};
 
 /// With no exit signal, a keeper is hidden from an app that waits for all its children.
 const NO_EXIT_SIGNAL: i32 = 0;
@@ -70,11 +70,21 @@ fn choose_keeper_position(settings: &Settings, fetched: &FetchedApp) -> Option<K
     // Outside a container nothing else would take the files away.
     let has_files = !settings.files().is_empty() || !settings.mounts().is_empty();
     let removes_files = has_files && (settings.removes_files || !is_process_1);
-    let outlives_app = has_leases || restarts_in_place || removes_files;
+    let has_certificates = !fetched.certificates.is_empty();
+    let restarts_for_a_certificate =
+        has_certificates && refresher::certificates_need_a_restart(settings);
+    let outlives_app =
+        has_leases || restarts_in_place || restarts_for_a_certificate || removes_files;
     let measures_interposer = interposer::check(settings, &fetched.app.program).is_ok();
     let runs_commands = !settings.declared.is_empty();
     let follows_folders = !settings.followed_folders().is_empty();
-    if !(outlives_app || watches || measures_interposer || runs_commands || follows_folders) {
+    if !(outlives_app
+        || watches
+        || has_certificates
+        || measures_interposer
+        || runs_commands
+        || follows_folders)
+    {
         return None;
     }
 

@@ -1,15 +1,16 @@
 //! The wrapper's use of the client: its settings go into each request, and its own advice goes into each error.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use cloudtaser_client::{
     Client, Config, ConfigFile, DirectTransport, Error, Fetch, LocalError, Outage, Session,
     WaitLimit,
 };
+use cloudtaser_protocol::call::Call;
 use cloudtaser_protocol::launch::{CLUSTER_KEY_FILE, Rotation, SETTING_PREFIX, TOKEN_FILE};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{Delivery, Notice, Report, ReportReply};
-use cloudtaser_protocol::{Reason, Refusal, Secret};
+use cloudtaser_protocol::wire::{CallReply, Delivery, Notice, Report, ReportReply};
+use cloudtaser_protocol::{Feature, Refusal, Secret};
 use tracing::debug;
 
 use crate::settings::Settings;
@@ -18,6 +19,8 @@ use crate::settings::Settings;
 pub struct Remote {
     client: Client,
     settings: Arc<Settings>,
+    /// The first delivery settles this. A Port of the first release reads a static role once, and so it then stays.
+    follows_static_roles: OnceLock<bool>,
 }
 
 impl Remote {
@@ -33,11 +36,26 @@ impl Remote {
         Self {
             client: Client::new(config, direct),
             settings,
+            follows_static_roles: OnceLock::new(),
         }
     }
 
+    /// For a fetch. Before the first, it also asks for a Port that gives certificates, so that no lease is minted in vain.
     pub fn open(&self) -> Result<Session<'_>, Refusal> {
-        self.client.open().map_err(with_advice)
+        let selection = &self.settings.selection;
+        let is_first = self.follows_static_roles.get().is_none();
+        let mut features = Vec::new();
+        if is_first && self.settings.templates.has_certificates() {
+            features.push(Feature::Certificates);
+        }
+        if !selection.wanted_documents().is_empty() {
+            features.push(Feature::Templates);
+        }
+        if !selection.wanted_fields().is_empty() {
+            features.push(Feature::StandIns);
+        }
+        features.extend(self.features_for_a_watch());
+        self.client.open(&features).map_err(with_advice)
     }
 
     pub fn fetch(
@@ -49,9 +67,7 @@ impl Remote {
     ) -> Result<Delivery, Refusal> {
         let selection = &self.settings.selection;
         if selection.is_empty() {
-            debug!(
-                "the container names only optional keys that its stand-ins lack, so nothing is fetched"
-            );
+            debug!("the container's keys need no path of the store, so nothing is fetched");
             return Ok(Delivery::default());
         }
         let fetch = Fetch {
@@ -61,26 +77,39 @@ impl Remote {
             kept,
             watches: self.settings.rotation != Rotation::None,
             renews: !self.settings.exec_mode,
+            follows_static_roles: self.follows_static_roles.get() != Some(&false),
         };
-        let outcome = session.fetch(fetch).map_err(with_advice);
-        if !selection.wanted_fields().is_empty() && ignores_wanted_fields(&outcome) {
-            return Err(Reason::Malformed.refuse(
-                "this Port's release knows no stand-ins",
-                "Upgrade the Port.",
-            ));
-        }
-        outcome
+        let delivery = session.fetch(fetch).map_err(with_advice)?;
+        self.follows_static_roles
+            .get_or_init(|| delivery.has_static_roles);
+        Ok(delivery)
+    }
+
+    pub fn call(&self, call: &Call) -> Result<CallReply, Refusal> {
+        let wants_private_key = self.settings.templates.uses_private_keys_from(&call.path);
+        let session = self.client.open(&[Feature::Certificates]);
+        session
+            .and_then(|session| session.call(call, wants_private_key))
+            .map_err(with_advice)
     }
 
     /// Fails if these paths could not be read.
     pub fn check(&self, paths: &[String]) -> Result<(), Refusal> {
-        self.open()?.check(paths.to_vec()).map_err(with_advice)
+        self.client
+            .open(&[])
+            .and_then(|session| session.check(paths.to_vec()))
+            .map_err(with_advice)
     }
 
     /// The wait needs no limit, since its thread ends with the process.
     pub fn wait(&self, purpose: Purpose, ticket: Secret) -> Result<Notice, Refusal> {
+        let features = if purpose == Purpose::Watch {
+            self.features_for_a_watch()
+        } else {
+            &[]
+        };
         self.client
-            .wait(purpose, ticket, &WaitLimit::NONE)
+            .wait(purpose, ticket, features, &WaitLimit::NONE)
             .map_err(with_advice)
     }
 
@@ -92,14 +121,12 @@ impl Remote {
     pub fn unanswered_lookup(&self) -> Option<Refusal> {
         self.client.unanswered_lookup().map(with_advice)
     }
-}
 
-/// A Port of an earlier release delivers only what the annotations ask for. If they ask for nothing, it refuses the
-/// request itself, and such a refusal has no next step. The wrapper has checked its request as a current Port does.
-fn ignores_wanted_fields(outcome: &Result<Delivery, Refusal>) -> bool {
-    match outcome {
-        Ok(delivery) => !delivery.has_wanted_fields,
-        Err(refusal) => refusal.is(Reason::PathInvalid) && refusal.next_step.is_empty(),
+    fn features_for_a_watch(&self) -> &'static [Feature] {
+        match self.follows_static_roles.get() {
+            Some(true) => &[Feature::StaticRoles],
+            Some(false) | None => &[],
+        }
     }
 }
 
@@ -143,6 +170,7 @@ fn advice_for_outage(outage: &Outage) -> String {
         Outage::BrokerKeyMismatch { .. } => format!(
             "Compare {SETTING_PREFIX}CLUSTER_KEY_FILE with status.clusterKey in `kubectl get cloudtaserlinks -o yaml`."
         ),
+        Outage::BrokerOutdated => "Finish the upgrade of the chart, or make the pod again.".into(),
         Outage::PortUnreachable(_) => {
             "See how the link stands: kubectl get cloudtaserlinks -o wide".into()
         }

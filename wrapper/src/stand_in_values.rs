@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use cloudtaser_protocol::stand_ins::{Entry, Source, is_key};
+use cloudtaser_protocol::stand_ins::{Entry, KeyOrigin, Source, is_key};
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::wire::Delivery;
 use cloudtaser_protocol::{Secret, SecretPath};
 
 use crate::failure::Failure;
 
-/// A delivery's values for stand-ins, by their paths and then by their fields' names.
+/// A delivery's values for stand-ins, by their paths and then by their fields' names. What a template gave is under its
+/// stand-in and its key. Only a path has a slash, so the two never meet.
 pub struct Fields<'a>(BTreeMap<&'a str, BTreeMap<&'a str, &'a [u8]>>);
 
 impl<'a> Fields<'a> {
@@ -32,8 +33,11 @@ impl<'a> Fields<'a> {
         }
         let mut values = Vec::new();
         for entry in entries {
-            let fields = self.0.get(entry.path.as_str());
-            let value = match fields.and_then(|fields| fields.get(entry.field.as_str())) {
+            let (owner, name) = match &entry.origin {
+                KeyOrigin::Field { path, field } => (path.as_str(), field.as_str()),
+                KeyOrigin::Template(_) => (source.stand_in.as_str(), entry.key.as_str()),
+            };
+            let value = match self.0.get(owner).and_then(|values| values.get(name)) {
                 Some(value) => decode(value, &entry, source)?,
                 None if source.optional => continue,
                 None => {
@@ -66,7 +70,7 @@ impl<'a> Fields<'a> {
                 if !listed.any(|entry| entry.key == *field) {
                     entries.push(Entry::of_field(path, field));
                 }
-            } else if !listed.any(|entry| entry.path == *path && entry.field == *field) {
+            } else if !listed.any(|entry| entry.is_field(path.as_str(), field)) {
                 return Err(Failure::with_next_step(
                     format!(
                         "the field {:?} in {path} cannot be the key of a Secret",
@@ -89,10 +93,14 @@ fn decode(value: &[u8], entry: &Entry, source: &Source) -> Result<Secret, Failur
     }
     Secret::from_base64(value).ok_or_else(|| {
         Failure::with_next_step(
-            format!(
-                "the field {:?} in {} is not base64",
-                entry.field, entry.path
-            ),
+            match &entry.origin {
+                KeyOrigin::Field { path, field } => {
+                    format!("the field {field:?} in {path} is not base64")
+                }
+                KeyOrigin::Template(_) => {
+                    format!("what the template of {} gives is not base64", entry.key)
+                }
+            },
             format!(
                 "Store it so, or take base64 off the key {} of the stand-in {}.",
                 entry.key, source.stand_in

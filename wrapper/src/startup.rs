@@ -6,20 +6,23 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cloudtaser_client::retry::{Pace, Retry};
-use cloudtaser_protocol::Refusal;
 use cloudtaser_protocol::launch::{RETRYING, SETTING_PREFIX};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{Delivery, Vouched};
+use cloudtaser_protocol::{Reason, Refusal};
+use cloudtaser_template::limits::MAX_CERTIFICATES;
 use fastrand::Rng;
 use tracing::debug;
 
 use crate::app::{App, Command};
+use crate::certificates::Issuance;
 use crate::failure::Failure;
 use crate::log::log;
 use crate::remote::Remote;
 use crate::secrets::{Files, run_and_wipe_stack};
 use crate::settings::Settings;
 use crate::sys::{self, Signals};
+use crate::templates::{self, Unrendered};
 
 /// When the main thread has heard nothing for this long, it checks whether the fetch is waiting for DNS.
 const DNS_CHECK_INTERVAL: Duration = Duration::from_secs(3);
@@ -36,6 +39,7 @@ pub struct FetchedApp {
     pub app: App,
     pub delivery: Delivery,
     pub vouched: Vouched,
+    pub certificates: Vec<Issuance>,
 }
 
 pub enum FetchOutcome {
@@ -47,7 +51,7 @@ type Attempt = Result<Box<FetchedApp>, Refusal>;
 
 /// The attempts run on a thread of their own, while the main thread waits here for their results and for signals.
 pub fn fetch(
-    settings: &Settings,
+    settings: &Arc<Settings>,
     remote: Arc<Remote>,
     command: Command,
     signals: &Signals,
@@ -56,7 +60,8 @@ pub fn fetch(
     let (sender, attempts) = mpsc::sync_channel(1);
     let fetcher = thread::Builder::new().spawn({
         let remote = remote.clone();
-        move || run_and_wipe_stack(|| repeat_attempts(&remote, &command, &sender))
+        let settings = settings.clone();
+        move || run_and_wipe_stack(|| repeat_attempts(&settings, &remote, &command, &sender))
     })?;
 
     let mut last_fault = None;
@@ -116,10 +121,16 @@ fn deadline_failure(settings: &Settings, last_fault: Option<Refusal>) -> Failure
     }
 }
 
-fn repeat_attempts(remote: &Remote, command: &Command, main_thread: &SyncSender<Attempt>) {
+fn repeat_attempts(
+    settings: &Settings,
+    remote: &Remote,
+    command: &Command,
+    main_thread: &SyncSender<Attempt>,
+) {
     let mut retry = Retry::new(Pace::START, Rng::new(), Instant::now());
+    let mut unfinished = None;
     loop {
-        let attempt = attempt(remote, command);
+        let attempt = attempt(settings, remote, command, &mut unfinished);
         let pause = match &attempt {
             Err(fault) if fault.retry => Some(retry.pause_after(fault, Instant::now())),
             _ => None,
@@ -133,7 +144,56 @@ fn repeat_attempts(remote: &Remote, command: &Command, main_thread: &SyncSender<
     }
 }
 
-fn attempt(remote: &Remote, command: &Command) -> Attempt {
+/// What an attempt has got stays in `unfinished`, so that the next one neither mints nor issues that again.
+fn attempt(
+    settings: &Settings,
+    remote: &Remote,
+    command: &Command,
+    unfinished: &mut Option<Box<FetchedApp>>,
+) -> Attempt {
+    let mut fetched = match unfinished.take() {
+        Some(fetched) => fetched,
+        None => read_paths(remote, command)?,
+    };
+    let Err(fault) = issue_and_render(settings, remote, &mut fetched) else {
+        return Ok(fetched);
+    };
+    if fault.retry {
+        *unfinished = Some(fetched);
+    } else if let Some(ticket) = fetched.delivery.lease_ticket.take()
+        && let Err(fault) = remote.wait(Purpose::Revoke, ticket)
+    {
+        debug!(
+            reason = fault.reason,
+            "unused credentials are left to lapse by themselves"
+        );
+    }
+    Err(fault)
+}
+
+/// Only a template that runs shows which certificates it wants, since their names may come from `env` or `pod`.
+fn issue_and_render(
+    settings: &Settings,
+    remote: &Remote,
+    fetched: &mut FetchedApp,
+) -> Result<(), Refusal> {
+    loop {
+        let mut issuance = match templates::render(settings, &mut fetched.delivery, |_| true) {
+            Ok(()) => return Ok(()),
+            Err(Unrendered::Refused(refusal)) => return Err(refusal),
+            Err(Unrendered::NeedsCertificate(call)) => Issuance::new(call),
+        };
+        if fetched.certificates.len() == MAX_CERTIFICATES {
+            let message =
+                format!("the templates ask for more than {MAX_CERTIFICATES} certificates");
+            return Err(Reason::TooLarge.refuse(message, "Give one certificate several names."));
+        }
+        fetched.delivery.variables.push(issuance.issue(remote)?);
+        fetched.certificates.push(issuance);
+    }
+}
+
+fn read_paths(remote: &Remote, command: &Command) -> Attempt {
     let session = remote.open()?;
     let vouched = session.vouched().clone();
     let app = command
@@ -144,5 +204,6 @@ fn attempt(remote: &Remote, command: &Command) -> Attempt {
         app,
         delivery,
         vouched,
+        certificates: Vec::new(),
     }))
 }

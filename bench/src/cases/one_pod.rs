@@ -109,7 +109,13 @@ pub fn wrapper(cluster: &Cluster) -> Result<Vec<Figure>> {
             .with_target(P99, 4.0),
         Figure::new("File", "MB", &size(static_wrapper()?)?)
             .beside("bao", &size(bao()?)?)
-            .at_most(4.0),
+            .at_most(4.5),
+        Figure::new(
+            "Own memory with a template and a certificate",
+            "MB",
+            &own_memory_with_templates(&site, &pods)?,
+        )
+        .with_target(P99, 1.0),
         Figure::new("CPU in 30 idle seconds", "ms", &spent)
             .beside("bao agent", &they_spent)
             .with_target(P99, 0.0),
@@ -119,6 +125,19 @@ pub fn wrapper(cluster: &Cluster) -> Result<Vec<Figure>> {
             &size(static_wrapper()?.with_file_name(DIRECT_WRAPPER_NAME))?,
         ),
     ])
+}
+
+fn own_memory_with_templates(site: &Site<'_>, pods: &[Pod]) -> Result<Vec<f64>> {
+    let stand_in = site.add_certificates()?;
+    let mut sizes = Vec::new();
+    for pod in pods {
+        let run_folder = tempfile::tempdir_in("/dev/shm")?;
+        let started =
+            Started::by(site.wrapper_with_stand_in(pod, &stand_in, run_folder.path())?)?;
+        site.settle()?;
+        sizes.push(megabytes(started.pid(), "RssAnon")?);
+    }
+    Ok(sizes)
 }
 
 /// As in a Deployment's pod.

@@ -3,9 +3,10 @@
 use anyhow::{Result, bail, ensure};
 use cloudtaser_host::{note, say};
 use cloudtaser_kube_api::annotations::{INJECT, ROLE, SECRET_PATHS};
+use cloudtaser_protocol::call::Operation;
 use cloudtaser_protocol::text::{printable, trim};
 use cloudtaser_protocol::{AuthPath, Grantees, Label, PathPattern, RoleName, is_pattern};
-use cloudtaser_store::{Grant, GrantPlan, Mount};
+use cloudtaser_store::{Grant, GrantPlan, Mount, PathKind};
 use serde_json::json;
 
 use super::access::Session;
@@ -20,7 +21,7 @@ pub struct Arguments {
     /// Several namespaces may stand here, with commas between them. In either half, '*' stands for any text
     #[arg(value_name = "NAMESPACE/SERVICE_ACCOUNT")]
     workload: Grantees,
-    /// Paths to read. '+' stands for one segment, and a final '*' for the rest
+    /// Paths to read, or PKI roles such as pki/sign/web. '+' stands for one segment, and a final '*' for the rest
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathPattern>,
     /// Grant under a role that pods name, which several service accounts can share [default: <namespace>.<service account>]
@@ -61,8 +62,12 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     } else {
         LoginMethod::through_port(host, &session, cluster).await?
     };
+    let mut certificates = Vec::new();
     for path in &arguments.paths {
         if let Some(mount) = check_mount(&session, path).await? {
+            if let Ok(PathKind::Certificate(operation)) = mount.kind_of(path.as_str()) {
+                certificates.push((path, operation));
+            }
             warn_if_absent(&session, &mount, path).await?;
         }
         explain_wildcards(path);
@@ -82,7 +87,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let plan = granting::apply(&session, &method, &grant, &consent).await?;
 
     print_granted(&grant, &method, &plan);
-    print_next_step(&grant, &method);
+    print_next_step(&grant, &method, &certificates);
     Ok(())
 }
 
@@ -153,8 +158,16 @@ fn print_granted(grant: &Grant<'_>, method: &LoginMethod, plan: &GrantPlan) {
     }
 }
 
-fn print_next_step(grant: &Grant<'_>, method: &LoginMethod) {
-    let paths = Vec::from_iter(grant.paths.iter().map(example_path));
+fn print_next_step(
+    grant: &Grant<'_>,
+    method: &LoginMethod,
+    certificates: &[(&PathPattern, Operation)],
+) {
+    let to_read = grant
+        .paths
+        .iter()
+        .filter(|path| certificates.iter().all(|(other, _)| other != path));
+    let paths = Vec::from_iter(to_read.map(example_path));
     let namespaces = grant
         .grantees
         .namespaces
@@ -164,10 +177,24 @@ fn print_next_step(grant: &Grant<'_>, method: &LoginMethod) {
     say!(
         "\nNext, in the cluster:\n  kubectl label namespace {namespaces} cloudtaser.io/inject=true --overwrite"
     );
-    say!(
-        "Then name the path in a CloudTaserSecret, or annotate the pod template:\n  {INJECT}: \"true\"\n  {SECRET_PATHS}: {}",
-        json!(paths.join(","))
-    );
+    for (path, operation) in certificates {
+        let path = json!(example_path(path));
+        match operation {
+            Operation::Sign => say!(
+                "For a certificate, a CloudTaserSecret has:\n  certificate: {{path: {path}, commonName: NAME}}"
+            ),
+            Operation::Issue => say!(
+                "For a certificate whose key the store makes, a template has:\n  {{{{ with pkiCert {path} \"common_name=NAME\" }}}}\n\
+                 To have the key made in the pod, grant sign in place of issue."
+            ),
+        }
+    }
+    if !paths.is_empty() {
+        say!(
+            "Then name the path in a CloudTaserSecret, or annotate the pod template:\n  {INJECT}: \"true\"\n  {SECRET_PATHS}: {}",
+            json!(paths.join(","))
+        );
+    }
     if *grant.role != grant.grantees.default_role() && !ports_choose_the_role(grant, method) {
         say!("  {ROLE}: \"{}\"", grant.role);
     }

@@ -3,10 +3,13 @@
 
 use anyhow::{Result, bail, ensure};
 use cloudtaser_host::note;
-use cloudtaser_protocol::text::printable;
-use cloudtaser_protocol::{PathPattern, RoleName};
+use cloudtaser_protocol::call::Operation;
+use cloudtaser_protocol::text::{printable, shell_word};
+use cloudtaser_protocol::{PathPattern, RoleName, is_pattern};
 use cloudtaser_registry::{SharedGrant, Stage, Withdrawn, with_lock};
-use cloudtaser_store::{Demands, Grant, GrantPlan, Mount, SideEffect, StoreError};
+use cloudtaser_store::{
+    Demands, Grant, GrantPlan, Mount, PathKind, ReadError, SideEffect, StoreError,
+};
 use tracing::debug;
 
 use super::access::{Session, say_waiting_for_lock};
@@ -93,21 +96,50 @@ pub async fn apply(
     }
 }
 
-/// Refuses a path that no read could ever use. Returns the path's mount, if the token can see it.
+/// Refuses a path that no workload could ever use. Returns the path's mount, if the token can see it.
 pub async fn check_mount(session: &Session, path: &PathPattern) -> Result<Option<Mount>> {
     let mount = match session.store.mount_of(&session.token, path.as_str()).await {
         Ok(mount) => mount,
         // The mount may come later, and a token that only manages policies cannot see it.
         Err(StoreError::Denied) => {
             note!("This token sees no mount that holds {path}. Check it with: bao secrets list");
+            if Operation::suggested_by(path.as_str()).is_some() {
+                note!(
+                    "So it is only granted for reading. If it is a PKI role, grant it again once its engine is mounted."
+                );
+            }
             return Ok(None);
         }
         Err(error) => return Err(error.into()),
     };
-    if let Err(error) = mount.check(path.as_str()) {
-        bail!("{path} was not granted: {error}");
+    match mount.kind_of(path.as_str()) {
+        Ok(PathKind::Certificate(_)) => check_role_gives_no_leases(session, &mount, path).await?,
+        Ok(_) => {}
+        Err(ReadError::Unusable { cause, next_step }) => {
+            bail!("{path} was not granted: {cause}.\n  {next_step}")
+        }
+        Err(error) => bail!("{path} was not granted: {error}"),
     }
     Ok(Some(mount))
+}
+
+async fn check_role_gives_no_leases(
+    session: &Session,
+    mount: &Mount,
+    path: &PathPattern,
+) -> Result<()> {
+    let role = path.as_str().rsplit('/').next().unwrap_or_default();
+    ensure!(
+        is_pattern(role)
+            || !session
+                .store
+                .role_generates_leases(&session.token, &mount.path, role)
+                .await?,
+        "{path} was not granted: its role has generate_lease, so the store would revoke each certificate with its login.\n  \
+         Run: bao patch {} generate_lease=false",
+        shell_word(&format!("{}roles/{role}", mount.path))
+    );
+    Ok(())
 }
 
 struct PlannedGrant {

@@ -128,6 +128,8 @@ fn check_of_error(error: ReadError, path: &str, name: &str) -> Result<Check> {
     let fault = match error {
         ReadError::NeedsData(_)
         | ReadError::Reserved(_)
+        | ReadError::GivesCertificates
+        | ReadError::Unusable { .. }
         | ReadError::Store(StoreError::Denied | StoreError::Foreign(_)) => {
             let fix = "Check the token, and the plan's path against: bao secrets list";
             return Ok(Check::failed(path, error, fix));

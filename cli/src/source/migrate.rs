@@ -252,6 +252,9 @@ async fn check_path(session: &Session, path: &str, fields: &BTreeSet<String>) ->
         }
         Err(error) => return check_of_read_error(path, error),
     };
+    if fields.is_empty() {
+        return Ok(Check::ok(path, "exists"));
+    }
     let missing = fields
         .iter()
         .filter(|field| !stored.fields.contains_key(*field));
@@ -274,6 +277,12 @@ async fn check_path(session: &Session, path: &str, fields: &BTreeSet<String>) ->
 fn check_of_read_error(path: &str, error: ReadError) -> Result<Check> {
     let check = match error {
         ReadError::Reserved(_) => Check::failed(path, error, "Use a path in a KV mount."),
+        ReadError::Unusable { cause, next_step } => Check::failed(path, cause, next_step),
+        ReadError::GivesCertificates => Check::warning(
+            path,
+            "is not checked, since that would issue a certificate",
+            "",
+        ),
         ReadError::NeedsData(_) => Check::failed(path, error, "Use that path."),
         ReadError::Store(fault @ (StoreError::NotFound | StoreError::Deleted)) => Check::failed(
             path,

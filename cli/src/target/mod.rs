@@ -6,6 +6,7 @@ mod connect;
 mod diagnose;
 mod install;
 mod migrate;
+mod reissue;
 mod stand_in_list;
 mod token_reviewer;
 mod workloads;
@@ -41,6 +42,8 @@ enum Command {
     Validate(health::Validate),
     /// Name what keeps a pod from its secrets, and how to mend it. Exits with 1 if something does
     Why(why::Arguments),
+    /// Have each pod that uses a stand-in replace its certificates and their keys now
+    Reissue(reissue::Arguments),
     /// Write a support bundle, which holds no secret
     Debug(bundle::Arguments),
     /// Find each use of a Secret or of another injector, and write a plan for moving them
@@ -66,6 +69,7 @@ pub async fn run(Arguments { cluster, command }: Arguments) -> Result<()> {
         Command::Status(arguments) => health::status(cluster, arguments).await,
         Command::Validate(arguments) => health::validate(cluster, arguments).await,
         Command::Why(arguments) => why::run(cluster, arguments).await,
+        Command::Reissue(arguments) => reissue::run(cluster, arguments).await,
         Command::Debug(arguments) => bundle::run(cluster, arguments).await,
         Command::Discover(arguments) => discover::run(cluster, arguments).await,
         Command::ExportSecrets(file) => export::run(cluster, file).await,

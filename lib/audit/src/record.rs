@@ -20,6 +20,8 @@ pub enum Event {
     Delivery,
     /// Values for a wrapper that is already running.
     Rotation,
+    /// A request for a certificate.
+    Certificate,
     /// The Port records a watch only when it refuses it.
     Watch,
     Renewal,
@@ -53,6 +55,9 @@ pub struct Record {
     /// How many more paths a refused request had.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub omitted_paths: Option<usize>,
+    /// Of the certificate that was issued, as the store spells it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serial_number: Option<String>,
 }
 
 /// These facts are from a voucher that carries its cluster's signature.
@@ -108,6 +113,7 @@ impl Record {
             shared_roles: Vec::new(),
             paths: Vec::new(),
             omitted_paths: None,
+            serial_number: None,
         }
     }
 
@@ -171,6 +177,7 @@ impl Event {
         match self {
             Self::Delivery => "delivery",
             Self::Rotation => "rotation",
+            Self::Certificate => "certificate",
             Self::Watch => "watch",
             Self::Renewal => "renewal",
             Self::Revocation => "revocation",
@@ -230,6 +237,9 @@ impl fmt::Display for Entry {
         words.extend_from_slice(&record.paths);
         if let Some(count) = record.omitted_paths {
             words.push(format!("(and {count} more)"));
+        }
+        if let Some(serial_number) = &record.serial_number {
+            words.push(format!("serial={serial_number}"));
         }
         words.push(format!("request={}", record.request));
         if let Verdict::Refused { reason, message } | Verdict::Failed { reason, message } =

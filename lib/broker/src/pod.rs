@@ -7,7 +7,8 @@ use cloudtaser_protocol::launch::{FILES, ROTATION, Rotation, SECRET_PATHS, STAND
 use cloudtaser_protocol::limits::MAX_PATHS;
 use cloudtaser_protocol::stand_ins::StandIns;
 use cloudtaser_protocol::text::clipped;
-use cloudtaser_protocol::{FileMapping, Reason, Refusal, SecretPath, WantedField};
+use cloudtaser_protocol::{FileMapping, Reason, Refusal, SecretPath};
+use cloudtaser_template::KeyTemplates;
 use k8s_openapi::api::core::v1::{Container, Pod};
 
 pub fn has_ended(pod: &Pod) -> bool {
@@ -34,10 +35,12 @@ pub fn rotates_by_restart(container: &Container) -> bool {
 pub fn variable_paths(container: &Container) -> Vec<SecretPath> {
     let mut paths = annotated_paths(container);
     paths.extend(
-        wanted_fields(container)
+        paths_of_stand_ins(container)
             .into_iter()
-            .map(|wanted| wanted.path),
+            .map(|(path, _)| path),
     );
+    let templates = KeyTemplates::of(&stand_ins_of(container)).unwrap_or_default();
+    paths.extend(templates.certificate_paths().into_iter().cloned());
     paths
 }
 
@@ -63,9 +66,9 @@ fn required_paths(container: &Container) -> Vec<SecretPath> {
     let files = FileMapping::parse_list(setting(container, FILES)).unwrap_or_default();
     let mut paths = annotated_paths(container);
     paths.extend(files.into_iter().map(|file| file.path));
-    for wanted in wanted_fields(container) {
-        if !wanted.is_optional {
-            paths.push(wanted.path);
+    for (path, is_optional) in paths_of_stand_ins(container) {
+        if !is_optional {
+            paths.push(path);
         }
     }
     paths
@@ -75,7 +78,20 @@ fn annotated_paths(container: &Container) -> Vec<SecretPath> {
     SecretPath::parse_list(setting(container, SECRET_PATHS)).unwrap_or_default()
 }
 
-fn wanted_fields(container: &Container) -> BTreeSet<WantedField> {
-    let stand_ins = StandIns::parse(setting(container, STAND_INS)).unwrap_or_default();
-    stand_ins.wanted_fields()
+/// Each path that the container's stand-ins read, and whether it is optional.
+fn paths_of_stand_ins(container: &Container) -> Vec<(SecretPath, bool)> {
+    let stand_ins = stand_ins_of(container);
+    let fields = stand_ins.wanted_fields().into_iter();
+    let documents = KeyTemplates::of(&stand_ins)
+        .unwrap_or_default()
+        .wanted_documents()
+        .into_iter();
+    let of_fields = fields.map(|wanted| (wanted.path, wanted.is_optional));
+    of_fields
+        .chain(documents.map(|wanted| (wanted.path, wanted.is_optional)))
+        .collect()
+}
+
+fn stand_ins_of(container: &Container) -> StandIns {
+    StandIns::parse(setting(container, STAND_INS)).unwrap_or_default()
 }

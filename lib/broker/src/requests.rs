@@ -82,6 +82,7 @@ impl RequestHandler {
 
         let mut vouched = describe_pod(&pod, &claims.container)?;
         vouched.address_unchecked = !self.pod_checker.check_address;
+        vouched.has_features = true;
         if let Some(protected) = protected {
             add_agents_answer(protected, &mut claims, &mut vouched);
         }
@@ -94,7 +95,7 @@ impl RequestHandler {
 
         vouched.other_paths = paths_of_other_containers(&pod, &claims.container);
         let uplink = self.uplink.borrow().clone()?;
-        let (route, port_stream) = uplink.open_stream().await?;
+        let (route, port_stream) = uplink.open_stream(&request.features).await?;
         let voucher = complete_voucher(claims, wrapper_key, &uplink, Timestamp::now());
         vouched.voucher = Some(voucher::sign(&voucher, &self.cluster_key));
         vouched.port_key = route.port.to_vec();

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use cloudtaser_protocol::call::Call;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{
-    Delivery, DirectStore, FetchRequest, Notice, Report, ReportReply, VouchRequest, Vouched,
-    fetch_reply, vouch_reply,
+    CallReply, Delivery, DirectStore, FetchRequest, Notice, Report, ReportReply, VouchRequest,
+    Vouched, fetch_reply, vouch_reply,
 };
-use cloudtaser_protocol::{Secret, Selection};
+use cloudtaser_protocol::{Feature, Secret, Selection};
 use tracing::debug;
 
 use crate::broker::{BrokerConnection, BrokerDialer};
@@ -46,6 +47,8 @@ pub struct Fetch<'a> {
     pub watches: bool,
     /// Whether the program stays to renew leases. Otherwise a secret with a lease is refused.
     pub renews: bool,
+    /// Whether static roles are read and watched with the KV paths.
+    pub follows_static_roles: bool,
 }
 
 impl Client {
@@ -57,9 +60,9 @@ impl Client {
         }
     }
 
-    /// Has the broker vouch for this container, for a fetch or a check.
-    pub fn open(&self) -> Result<Session<'_>, Error> {
-        self.open_for(Purpose::Start, WaitLimit::NONE)
+    /// Has the broker vouch for this container, for a fetch, a check or a call at a Port that has these features.
+    pub fn open(&self, features: &[Feature]) -> Result<Session<'_>, Error> {
+        self.open_for(Purpose::Start, features, WaitLimit::NONE)
     }
 
     /// Watches, renews or revokes. The answer can take months, and the kernel's keepalive notices a broker that is gone.
@@ -67,10 +70,11 @@ impl Client {
         &self,
         purpose: Purpose,
         ticket: Secret,
+        features: &[Feature],
         limit: &WaitLimit,
     ) -> Result<Notice, Error> {
         limit.check(Instant::now())?;
-        let outcome = self.wait_for_notice(purpose, ticket, limit);
+        let outcome = self.wait_for_notice(purpose, ticket, features, limit);
         if let Err(Error::Unavailable(_)) = outcome {
             // The limit ends a wait by breaking its connection, which is no outage.
             limit.check(Instant::now())?;
@@ -106,9 +110,10 @@ impl Client {
         &self,
         purpose: Purpose,
         ticket: Secret,
+        features: &[Feature],
         limit: &WaitLimit,
     ) -> Result<Notice, Error> {
-        let session = self.open_for(purpose, limit.clone())?;
+        let session = self.open_for(purpose, features, limit.clone())?;
         let request = FetchRequest {
             ticket: Some(ticket),
             ..FetchRequest::default()
@@ -119,18 +124,27 @@ impl Client {
         }
     }
 
-    fn open_for(&self, purpose: Purpose, limit: WaitLimit) -> Result<Session<'_>, Error> {
+    fn open_for(
+        &self,
+        purpose: Purpose,
+        features: &[Feature],
+        limit: WaitLimit,
+    ) -> Result<Session<'_>, Error> {
         let request = VouchRequest {
             lasting: matches!(
                 purpose,
                 Purpose::Watch | Purpose::Renew | Purpose::RenewToTheEnd
             ),
+            features: Feature::names(features),
             ..VouchRequest::default()
         };
         let (connection, outcome) = self.broker.ask(request, &limit)?;
         let vouch_reply::Outcome::Vouched(vouched) = outcome else {
             return Err(self.broker.malformed_reply());
         };
+        if !features.is_empty() && !vouched.has_features {
+            return Err(Outage::BrokerOutdated.into());
+        }
         Ok(Session {
             client: self,
             connection,
@@ -177,10 +191,24 @@ impl Session<'_> {
             kept: fetch.kept,
             watches: fetch.watches,
             renews: fetch.renews,
+            follows_static_roles: fetch.follows_static_roles,
             ..fetch.selection.to_wire()
         };
         match self.ask(fetch.purpose, request, Some(SILENCE_TIMEOUT))? {
             fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
+            _ => Err(port::malformed_reply()),
+        }
+    }
+
+    /// A call that is repeated after a fault may be carried out twice.
+    pub fn call(self, call: &Call, wants_private_key: bool) -> Result<CallReply, Error> {
+        let request = FetchRequest {
+            call: Some(call.to_wire()),
+            wants_private_key,
+            ..FetchRequest::default()
+        };
+        match self.ask(Purpose::Call, request, Some(SILENCE_TIMEOUT))? {
+            fetch_reply::Outcome::CallReply(reply) => Ok(reply),
             _ => Err(port::malformed_reply()),
         }
     }

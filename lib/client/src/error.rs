@@ -29,6 +29,8 @@ pub enum Outage {
     BrokerUnreachable { broker: String, error: FrameError },
     #[error("the broker at {broker} does not hold the cluster key")]
     BrokerKeyMismatch { broker: String },
+    #[error("the broker is of an earlier release, and cannot choose a Port for this request")]
+    BrokerOutdated,
     #[error("the way to the Port broke: {}", describe(.0))]
     PortUnreachable(FrameError),
     #[error("the relay led to a Port that does not hold the trusted key")]
@@ -105,6 +107,7 @@ impl Outage {
             Self::DnsFailed { .. } | Self::DnsSilent { .. } => Reason::DnsUnavailable,
             Self::BrokerUnreachable { .. } => Reason::BrokerUnreachable,
             Self::BrokerKeyMismatch { .. } => Reason::BrokerKeyMismatch,
+            Self::BrokerOutdated => Reason::BrokerOutdated,
             Self::PortUnreachable(_) => Reason::PortUnreachable,
             Self::PortKeyMismatch => Reason::PortKeyMismatch,
         }
@@ -113,7 +116,9 @@ impl Outage {
     fn hop(&self) -> Hop {
         match self {
             Self::DnsFailed { .. } | Self::DnsSilent { .. } => Hop::Dns,
-            Self::BrokerUnreachable { .. } | Self::BrokerKeyMismatch { .. } => Hop::Broker,
+            Self::BrokerUnreachable { .. }
+            | Self::BrokerKeyMismatch { .. }
+            | Self::BrokerOutdated => Hop::Broker,
             Self::PortUnreachable(_) | Self::PortKeyMismatch => Hop::Port,
         }
     }

@@ -8,8 +8,9 @@
 //! ```
 //!
 //! [`Client`] makes one attempt for each call, and its [`Error`] is data, to which each program adds its own advice.
-//! [`retry`], [`watch`] and [`leases`] decide what to ask next and when. They do no I/O and read no clock.
+//! [`retry`], [`watch`], [`leases`] and [`certificates`] decide what to ask next and when. They do no I/O and read no clock.
 
+pub mod certificates;
 pub mod leases;
 pub mod retry;
 pub mod watch;

@@ -43,6 +43,12 @@ pub(crate) enum Advice<'a> {
     GrantToOwnAccount,
     MountInLoginNamespace,
 
+    // About a certificate.
+    AskForCertificate,
+    UsePkiRole,
+    CompareWithRole,
+    TurnLeasesOff,
+
     // About the store.
     Unseal,
     CheckStore,
@@ -88,6 +94,10 @@ impl fmt::Display for Advice<'_> {
             Self::TurnExecModeOff => f.write_str("Turn exec mode off, or use a KV secret."),
             Self::GrantToOwnAccount => f.write_str("Grant them all to its own service account."),
             Self::MountInLoginNamespace => f.write_str("Mount that engine in the namespace of the login."),
+            Self::AskForCertificate => f.write_str("Ask for one with spec.certificate of a CloudTaserSecret, or with pkiCert in a template."),
+            Self::UsePkiRole => f.write_str("Use a path like pki/sign/ROLE."),
+            Self::CompareWithRole => f.write_str("Ask for what the role allows. On the EU host, see that with: bao read MOUNT/roles/ROLE"),
+            Self::TurnLeasesOff => f.write_str("On the EU host: bao patch MOUNT/roles/ROLE generate_lease=false"),
             Self::Unseal => f.write_str("On the EU host: bao operator unseal"),
             Self::CheckStore => f.write_str(CHECK_STORE),
             Self::CheckStandbys => f.write_str("If this lasts, check the store's standby nodes."),

@@ -1,6 +1,7 @@
 //! What is done at the store for one container, whoever does it: a Port, or in direct mode the wrapper itself.
 
 mod advice;
+mod call;
 pub mod direct;
 pub mod leases;
 mod login;
@@ -12,6 +13,7 @@ pub mod store_fault;
 mod variables;
 
 pub use advice::grant_command;
+pub use call::{Called, CertificateRequest, call_of};
 pub use login::Login;
 pub use read::{Reader, selection_of};
 pub use read_result::ReadResult;

@@ -98,7 +98,13 @@ pub fn version_from_poll(
             Source::NonKeyValue(_) => Ok(absent(path)),
         },
         // Another kind of mount has taken the place of the one that held the path.
-        Ok(None) | Err(ReadError::NeedsData(_) | ReadError::Reserved(_)) => Ok(absent(path)),
+        Ok(None)
+        | Err(
+            ReadError::NeedsData(_)
+            | ReadError::Reserved(_)
+            | ReadError::GivesCertificates
+            | ReadError::Unusable { .. },
+        ) => Ok(absent(path)),
         Err(ReadError::Store(StoreError::NotFound | StoreError::Deleted)) => Ok(absent(path)),
         Err(ReadError::Store(StoreError::Denied)) => Ok(without_value(path, DENIED)),
         Err(ReadError::Store(error)) => Err(error),

@@ -1,12 +1,13 @@
 //! Reads a workload's paths with its tokens. The store's policies decide what it gets.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{FetchRequest, PathVersion};
-use cloudtaser_protocol::{Reason, Refusal, SecretPath, Selection, Workload};
+use cloudtaser_protocol::{Reason, Refusal, SecretPath, Selection, WantedDocument, Workload};
 use cloudtaser_store::{
-    MountKind, Part, ReadError, ReadFrom, Reading, Source, Store, StoreError, Token,
+    MountKind, Part, ReadError, ReadFrom, Reading, Source, StaticRoles, Store, StoreError, Token,
 };
 use futures::{StreamExt, stream};
 use tracing::debug;
@@ -49,7 +50,21 @@ enum Found {
 /// Parses the paths and mappings of a request, and refuses any path that is never delivered.
 pub fn selection_of(request: &FetchRequest) -> Result<Selection, Refusal> {
     let refuse = |error| Reason::PathInvalid.refuse(error, "");
-    let selection = Selection::from_wire(request).map_err(refuse)?;
+    let mut selection = Selection::from_wire(request).map_err(refuse)?;
+    // The paths of a check may be those of templates, which can leave `data/` out.
+    if request.purpose() == Purpose::Check {
+        let documents = selection
+            .all_paths()
+            .into_iter()
+            .map(|path| WantedDocument {
+                path,
+                pointers: BTreeSet::new(),
+                is_optional: false,
+            });
+        selection = Selection::default()
+            .with_wanted_documents(documents.collect())
+            .map_err(refuse)?;
+    }
     for path in selection.all_paths() {
         path.check_not_reserved().map_err(refuse)?;
     }
@@ -60,8 +75,8 @@ impl Reader<'_> {
     /// Each path is read once, so a user name and its password belong together.
     pub async fn read(&self, logins: &[Login]) -> Result<ReadResult, Refusal> {
         let read_path = |path: SecretPath| async move {
-            let outcome = self.read_with_any_login(logins, &path).await;
-            (path, outcome)
+            let (path_read, outcome) = self.read_in_any_spelling(logins, &path).await;
+            (path, path_read, outcome)
         };
         let mut outcomes = stream::iter(self.selection.all_paths())
             .map(read_path)
@@ -70,23 +85,32 @@ impl Reader<'_> {
         let mut result = ReadResult::default();
         let mut variables = Variables::new(self.selection);
         let mut denied = Vec::new();
-        while let Some((path, outcome)) = outcomes.next().await {
+        while let Some((path, path_read, outcome)) = outcomes.next().await {
+            if path_read != path {
+                result.corrected.insert(path.clone(), path_read.clone());
+            }
             match outcome {
                 // A check only proves that the path can be read, and delivers nothing.
                 Ok(_) if self.request.purpose() == Purpose::Check => {}
                 Ok((Found::Secret(reading), login)) => {
+                    variables.add_document(&path, &reading)?;
                     variables.add(&path, reading.fields, &reading.source)?;
+                    result.has_static_roles |= reading.is_static_role;
                     result.add_source(reading.source, login)?;
                 }
                 Ok((Found::Skipped, _)) => result.skipped.push(path),
                 // The path is watched all the same, so that the app gets the secret once it is written.
                 Ok((Found::Absent, login)) => {
-                    result.add_source(Source::KeyValue(absent(path.as_str())), login)?;
+                    result.add_source(Source::KeyValue(absent(path_read.as_str())), login)?;
                 }
                 // All the denied paths are gathered, so that one command can grant them all.
-                Err(ReadError::Store(StoreError::Denied)) => denied.push(path),
+                Err(ReadError::Store(StoreError::Denied)) => denied.push(path_read),
                 Err(error) => {
-                    return Err(store_fault::of_read(&path, error, self.refusal_for_error));
+                    return Err(store_fault::of_read(
+                        &path_read,
+                        error,
+                        self.refusal_for_error,
+                    ));
                 }
             }
         }
@@ -98,11 +122,53 @@ impl Reader<'_> {
         Ok(result)
     }
 
+    /// Also returns the path that was read. As under Vault Agent, a template may leave KV v2's `data/` out.
+    async fn read_in_any_spelling<'l>(
+        &self,
+        logins: &'l [Login],
+        path: &SecretPath,
+    ) -> (SecretPath, Result<(Found, &'l Login), ReadError>) {
+        let is_optional = self.selection.is_optional(path);
+        let outcome = self.read_with_any_login(logins, path, is_optional).await;
+        let mut spellings = self.selection.spellings_of(path).into_iter().skip(1);
+        let with_data = match &outcome {
+            Err(ReadError::NeedsData(with_data)) => Some(with_data.clone()),
+            // A shared role is only tried for the spelling that it covers.
+            Err(ReadError::Store(StoreError::Denied)) if spellings.len() > 0 => {
+                self.ask_for_spelling(logins, path).await
+            }
+            _ => None,
+        };
+        match spellings.find(|spelling| Some(spelling.as_str()) == with_data.as_deref()) {
+            Some(corrected) => {
+                let outcome =
+                    Box::pin(self.read_with_any_login(logins, &corrected, is_optional)).await;
+                (corrected, outcome)
+            }
+            None => (path.clone(), outcome),
+        }
+    }
+
+    /// Returns the path with `data/`, if a login can see that its mount needs that.
+    async fn ask_for_spelling(&self, logins: &[Login], path: &SecretPath) -> Option<String> {
+        for login in logins {
+            match Box::pin(self.store.mount_of(&login.token, path.as_str())).await {
+                Ok(mount) => match mount.kind_of(path.as_str()) {
+                    Err(ReadError::NeedsData(with_data)) => return Some(with_data),
+                    _ => return None,
+                },
+                Err(error) => debug!(%path, %error, "a login does not see the path's mount"),
+            }
+        }
+        None
+    }
+
     /// Reads with the first login that the store does not deny, and returns that login too.
     async fn read_with_any_login<'l>(
         &self,
         logins: &'l [Login],
         path: &SecretPath,
+        is_optional: bool,
     ) -> Result<(Found, &'l Login), ReadError> {
         for login in logins {
             if !login.paths.contains(path) {
@@ -112,7 +178,7 @@ impl Reader<'_> {
                 Ok(Some(reading)) => reading,
                 Ok(None) => return Ok((Found::Skipped, login)),
                 Err(ReadError::Store(StoreError::NotFound | StoreError::Deleted))
-                    if self.selection.is_optional(path) =>
+                    if is_optional =>
                 {
                     debug!(%path, "an optional path has no secret");
                     return Ok((Found::Absent, login));
@@ -139,10 +205,20 @@ impl Reader<'_> {
         path: &SecretPath,
     ) -> Result<Option<Reading>, ReadError> {
         let purpose = self.request.purpose();
+        let static_roles = if self.request.follows_static_roles {
+            StaticRoles::Followed
+        } else {
+            StaticRoles::ReadOnce
+        };
         let read = || {
             let choose_node = move |kind: &MountKind| node_for(purpose, self.known, path, kind);
-            self.store
-                .read_secret_from(token, path.as_str(), part_for(purpose), choose_node)
+            self.store.read_secret_from(
+                token,
+                path.as_str(),
+                part_for(purpose),
+                static_roles,
+                choose_node,
+            )
         };
         match read().await {
             Err(ReadError::Store(StoreError::Denied)) => {}

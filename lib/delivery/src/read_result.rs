@@ -1,6 +1,6 @@
 //! What was read for one request, and the delivery and tickets that are made of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_protocol::wire::{Delivery, FetchRequest, Lease, PathVersion, Ticket, Variable};
 use cloudtaser_protocol::{Reason, Refusal, Secret, SecretPath};
@@ -20,6 +20,9 @@ pub struct ReadResult {
     pub shared_roles: BTreeSet<String>,
     /// The paths outside the part that was asked for.
     pub skipped: Vec<SecretPath>,
+    /// The paths that were read, by the spellings without `data/` that were asked for.
+    pub corrected: BTreeMap<SecretPath, SecretPath>,
+    pub has_static_roles: bool,
 }
 
 impl ReadResult {
@@ -33,7 +36,7 @@ impl ReadResult {
         let delivery = Delivery {
             variables: self.variables,
             store_verified: store.has_named_ca(),
-            has_wanted_fields: !request.wanted_fields.is_empty(),
+            has_static_roles: self.has_static_roles,
             ..Delivery::default()
         };
         let mut watch_ticket = None;

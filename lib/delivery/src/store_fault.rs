@@ -39,6 +39,10 @@ pub(crate) fn of_read(
     match &error {
         ReadError::NeedsData(_) => not_read(Advice::UseCorrectedPath),
         ReadError::Reserved(_) => not_read(Advice::UseKvPath),
+        ReadError::GivesCertificates => not_read(Advice::AskForCertificate),
+        ReadError::Unusable { next_step, .. } => {
+            Reason::PathInvalid.refuse(format!("{path} is not read: {error}"), next_step)
+        }
         ReadError::Store(StoreError::NotFound) => {
             let advice = if is_pattern(path.as_str()) {
                 Advice::NameEachSecret

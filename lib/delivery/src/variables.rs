@@ -7,10 +7,12 @@ use std::slice;
 use cloudtaser_protocol::limits::{MAX_DELIVERY_BYTES, MAX_NAME_BYTES, MAX_VARIABLES};
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::wire::Variable;
+use cloudtaser_protocol::wire::variable::Form;
 use cloudtaser_protocol::{Mapping, Reason, Refusal, Secret, SecretPath, Selection};
-use cloudtaser_store::{Fields, Source};
+use cloudtaser_store::{Fields, Reading, Source};
 
 use crate::advice::Advice;
+use crate::store_fault;
 
 pub(crate) struct Variables<'a> {
     selection: &'a Selection,
@@ -29,6 +31,8 @@ enum Output {
         path: SecretPath,
         field: String,
     },
+    /// What templates use of a path, as it was asked for.
+    Document(SecretPath),
 }
 
 /// The value of an output.
@@ -51,6 +55,37 @@ impl<'a> Variables<'a> {
             chosen: BTreeMap::new(),
             bytes: 0,
         }
+    }
+
+    /// Takes the parts that templates want from this path.
+    pub(crate) fn add_document(
+        &mut self,
+        path: &SecretPath,
+        reading: &Reading,
+    ) -> Result<(), Refusal> {
+        let Some(document) = self.selection.wanted_document(path) else {
+            return Ok(());
+        };
+        let value = reading
+            .document
+            .only(&Vec::from_iter(document.parts()))
+            .map_err(store_fault::of_request)?;
+        let wanted = Wanted {
+            field: "Data",
+            output: Output::Document(path.clone()),
+        };
+        self.check_can_add(path, &wanted, &value)?;
+        self.bytes += wanted.output.size() + value.expose().len();
+        let is_dynamic = matches!(reading.source, Source::NonKeyValue(_));
+        self.chosen.insert(
+            wanted.output,
+            Chosen {
+                path: path.clone(),
+                value,
+                is_dynamic,
+            },
+        );
+        Ok(())
     }
 
     /// Takes the fields that the request wants from this path.
@@ -86,7 +121,7 @@ impl<'a> Variables<'a> {
         for (output, chosen) in self.chosen {
             let field_of = match &output {
                 Output::Field { path, .. } => path.to_string(),
-                Output::Variable(_) | Output::File(_) => String::new(),
+                Output::Variable(_) | Output::File(_) | Output::Document(_) => String::new(),
             };
             variables.push(Variable {
                 field_of,
@@ -94,6 +129,12 @@ impl<'a> Variables<'a> {
                 value: Some(chosen.value),
                 is_file: matches!(output, Output::File(_)),
                 is_dynamic: chosen.is_dynamic,
+                form: if matches!(output, Output::Document(_)) {
+                    Form::Document
+                } else {
+                    Form::Value
+                }
+                .into(),
             });
         }
         Ok(variables)
@@ -108,7 +149,7 @@ impl<'a> Variables<'a> {
         let field = wanted.field;
         let name = wanted.output.name();
         let is_usable = match wanted.output {
-            Output::Field { .. } => name.len() <= MAX_NAME_BYTES,
+            Output::Field { .. } | Output::Document(_) => name.len() <= MAX_NAME_BYTES,
             Output::Variable(_) | Output::File(_) => Mapping::is_variable_name(name),
         };
         if !is_usable {
@@ -166,6 +207,7 @@ impl Output {
     fn name(&self) -> &str {
         match self {
             Self::Variable(name) | Self::File(name) | Self::Field { field: name, .. } => name,
+            Self::Document(path) => path.as_str(),
         }
     }
 
@@ -174,6 +216,7 @@ impl Output {
         match self {
             Self::Variable(name) | Self::File(name) => name.len(),
             Self::Field { path, field } => path.as_str().len() + field.len(),
+            Self::Document(path) => path.as_str().len(),
         }
     }
 }
@@ -263,7 +306,7 @@ fn field_is_missing(field: &str, output: &Output, searched: &[SecretPath]) -> Re
     let advice = match output {
         Output::Variable(_) => Advice::CorrectEnvMapOrAddField,
         Output::File(_) => Advice::CorrectFilesOrAddField,
-        Output::Field { .. } => Advice::CorrectStandInOrAddField,
+        Output::Field { .. } | Output::Document(_) => Advice::CorrectStandInOrAddField,
     };
     Reason::FieldMissing.refuse(message, advice)
 }

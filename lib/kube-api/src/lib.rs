@@ -2,6 +2,7 @@
 //! The definitions in `packaging/` are generated from them.
 
 pub mod annotations;
+pub mod certificate;
 pub mod cluster_config;
 pub mod cluster_stand_in;
 pub mod config;

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_protocol::launch::Rotation;
 use cloudtaser_protocol::limits::{MAX_NAME_BYTES, MAX_VARIABLES};
-use cloudtaser_protocol::stand_ins::{Entry, Source, is_key};
+use cloudtaser_protocol::stand_ins::{Entry, KeyOrigin, Source, TemplateText, is_key};
 use cloudtaser_protocol::text::{clipped, hex_digest, trim};
 use cloudtaser_protocol::{Invalid, SecretPath, signals};
+use cloudtaser_template::Template;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON,
 };
@@ -16,6 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::annotations::STAND_INS;
+use crate::certificate::CertificateSpec;
 
 /// New pods get its keys, and no workload is being refused.
 pub const READY: &str = "Ready";
@@ -51,9 +53,11 @@ pub struct StandInSpec {
     /// A store path, such as secret/data/shop/db. Each of its fields is a key, under its own name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
-    /// Keys that are renamed, binary, or from another path.
+    /// Keys that are renamed, binary, from another path, or rendered from a template.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub keys: BTreeMap<String, KeySpec>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub certificate: Option<CertificateSpec>,
     /// The keys that a container's command may refer to as $(NAME). Every process on the node can read a command line.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow_in_arguments: Vec<String>,
@@ -74,7 +78,13 @@ pub struct KeySpec {
     /// The default is the key's own name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<String>,
-    /// The field holds the value as base64.
+    /// In Vault Agent's language. It names its own paths, and takes the place of path and field.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template: Option<String>,
+    /// Two texts that the template has in place of the double braces, such as [[ and ]].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub delimiters: Vec<String>,
+    /// The field or the template gives the value as base64.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub base64: bool,
 }
@@ -114,6 +124,9 @@ pub struct LastRefusal {
 pub struct StandIn {
     /// Every key.
     whole: Source,
+    /// What its templates read, and its certificates' roles.
+    template_paths: BTreeSet<SecretPath>,
+    has_certificates: bool,
 }
 
 impl CloudTaserSecret {
@@ -129,21 +142,21 @@ impl CloudTaserSecret {
                 .map(|word| word.trim_end_matches('.')),
         );
         let name = self.name_any();
-        let mut paths = self
-            .spec
-            .keys
-            .values()
-            .filter_map(|key| key.path.as_ref())
-            .chain(&self.spec.path);
+        let is_a_path_named = |stand_in: StandIn| {
+            stand_in
+                .all_paths()
+                .iter()
+                .any(|path| words.contains(&path.as_str()))
+        };
         words.windows(2).any(|pair| pair == ["stand-in", &name])
-            || paths.any(|path| words.contains(&trim(path)))
+            || self.check().is_ok_and(is_a_path_named)
     }
 }
 
 impl StandInSpec {
     pub fn check(&self, name: &str) -> Result<StandIn, Invalid> {
         let path = parse_path(self.path.as_deref()).map_err(|error| in_field("path", error))?;
-        if path.is_none() && self.keys.is_empty() {
+        if path.is_none() && self.keys.is_empty() && self.certificate.is_none() {
             return Err(Invalid(
                 "spec.path: it is missing. Name one, such as secret/data/myapp/config".into(),
             ));
@@ -153,17 +166,27 @@ impl StandInSpec {
                 "spec.keys: they are over the limit of {MAX_VARIABLES}. Remove some"
             )));
         }
-        let mut entries = Vec::new();
-        for (key, spec) in &self.keys {
-            let entry = spec.check(key, path.as_ref());
-            entries.push(
-                entry.map_err(|error| in_field(&format!("keys.{}", clipped(key, 80)), error))?,
-            );
+        let entries = self.check_keys(path.as_ref())?;
+        let mut template_paths = BTreeSet::new();
+        let mut has_certificates = false;
+        for entry in &entries {
+            if let Some(text) = entry.template() {
+                let template = Template::parse(text).map_err(|mistake| {
+                    let field = if self.keys.contains_key(&entry.key) {
+                        format!("keys.{}.template", entry.key)
+                    } else {
+                        "certificate".into()
+                    };
+                    in_field(&field, Invalid(mistake.to_string()))
+                })?;
+                template_paths.extend(template.needs().paths().cloned());
+                has_certificates |= !template.needs().issues.is_empty();
+            }
         }
         let (rotation, rotation_signal) = self.check_rotation()?;
         let whole = Source {
             stand_in: name.into(),
-            allow_in_arguments: self.check_allowed_keys(path.is_some())?,
+            allow_in_arguments: self.check_allowed_keys(path.is_some(), &entries)?,
             every_field_of: path,
             entries,
             prefix: String::new(),
@@ -172,7 +195,11 @@ impl StandInSpec {
             rotation,
             rotation_signal,
         };
-        Ok(StandIn { whole })
+        Ok(StandIn {
+            whole,
+            template_paths,
+            has_certificates,
+        })
     }
 
     /// It changes whenever the spec does. A generation would start again with a stand-in that is made anew.
@@ -180,6 +207,28 @@ impl StandInSpec {
         let mut digits = hex_digest(&serde_json::to_vec(self).unwrap_or_default());
         digits.truncate(12);
         digits
+    }
+
+    /// A key in `keys` wins over the certificate's of that name.
+    fn check_keys(&self, path: Option<&SecretPath>) -> Result<Vec<Entry>, Invalid> {
+        let mut entries = Vec::new();
+        for (key, spec) in &self.keys {
+            let entry = spec.check(key, path);
+            entries.push(
+                entry.map_err(|error| in_field(&format!("keys.{}", clipped(key, 80)), error))?,
+            );
+        }
+        if let Some(certificate) = &self.certificate {
+            let templates = certificate
+                .templates()
+                .map_err(|error| Invalid(format!("spec.certificate.{error}")))?;
+            for (key, text) in templates {
+                if !self.keys.contains_key(key) {
+                    entries.push(Entry::of_template(key, text));
+                }
+            }
+        }
+        Ok(entries)
     }
 
     fn check_rotation(&self) -> Result<(Rotation, Option<String>), Invalid> {
@@ -200,14 +249,18 @@ impl StandInSpec {
         Ok((rotation, Some(signal.into())))
     }
 
-    fn check_allowed_keys(&self, has_every_field: bool) -> Result<BTreeSet<String>, Invalid> {
+    fn check_allowed_keys(
+        &self,
+        has_every_field: bool,
+        entries: &[Entry],
+    ) -> Result<BTreeSet<String>, Invalid> {
         let allowed = BTreeSet::from_iter(
             self.allow_in_arguments
                 .iter()
                 .map(|key| trim(key).to_owned()),
         );
         for key in &allowed {
-            if !is_key(key) || !(has_every_field || self.keys.contains_key(key)) {
+            if !is_key(key) || !(has_every_field || entries.iter().any(|entry| entry.key == *key)) {
                 return Err(Invalid(format!(
                     "spec.allowInArguments: {:?} is none of its keys. Name each key, and not the variable",
                     clipped(key, 80)
@@ -225,6 +278,12 @@ impl KeySpec {
                 "a Secret's key has only letters, digits, '-', '_' and '.'. Rename it".into(),
             ));
         }
+        if let Some(text) = self.template_text()? {
+            return Ok(Entry {
+                base64: self.base64,
+                ..Entry::of_template(key, text)
+            });
+        }
         let own_path = parse_path(self.path.as_deref())?;
         let Some(path) = own_path.as_ref().or(default_path) else {
             return Err(Invalid(
@@ -238,10 +297,38 @@ impl KeySpec {
             )));
         }
         Ok(Entry {
-            field: field.into(),
+            name: key.into(),
+            key: key.into(),
             base64: self.base64,
-            ..Entry::of_field(path, key)
+            ..Entry::of_field(path, field)
         })
+    }
+
+    fn template_text(&self) -> Result<Option<TemplateText>, Invalid> {
+        let delimiters = match self.delimiters.as_slice() {
+            [] => None,
+            [left, right] if self.template.is_some() && !left.is_empty() && !right.is_empty() => {
+                Some([left.clone(), right.clone()])
+            }
+            _ => {
+                return Err(Invalid(
+                    "delimiters are two texts, beside a template. Write them like ['[[', ']]']"
+                        .into(),
+                ));
+            }
+        };
+        let Some(text) = self.template.clone() else {
+            return Ok(None);
+        };
+        if non_empty(self.path.as_deref())
+            .or(non_empty(self.field.as_deref()))
+            .is_some()
+        {
+            return Err(Invalid(
+                "a template names its own paths and fields. Remove path and field".into(),
+            ));
+        }
+        Ok(Some(TemplateText { text, delimiters }))
     }
 }
 
@@ -251,9 +338,29 @@ impl StandIn {
         self.whole.clone()
     }
 
+    /// Those whose fields become keys as they are.
     pub fn paths(&self) -> BTreeSet<&SecretPath> {
-        let of_keys = self.whole.entries.iter().map(|entry| &entry.path);
+        let of_keys = self
+            .whole
+            .entries
+            .iter()
+            .filter_map(|entry| match &entry.origin {
+                KeyOrigin::Field { path, .. } => Some(path),
+                KeyOrigin::Template(_) => None,
+            });
         of_keys.chain(&self.whole.every_field_of).collect()
+    }
+
+    /// With those of its templates and certificates.
+    pub fn all_paths(&self) -> BTreeSet<&SecretPath> {
+        self.paths()
+            .into_iter()
+            .chain(&self.template_paths)
+            .collect()
+    }
+
+    pub fn has_certificates(&self) -> bool {
+        self.has_certificates
     }
 
     /// For a reference that goes on to add its own entries.
@@ -340,9 +447,10 @@ mod tests {
                 .check()
                 .unwrap();
         let place = |key| {
-            checked
-                .entry(key)
-                .map(|entry| format!("{}#{}", entry.path, entry.field))
+            checked.entry(key).map(|entry| match entry.origin {
+                KeyOrigin::Field { path, field } => format!("{path}#{field}"),
+                KeyOrigin::Template(template) => template.text,
+            })
         };
         assert_eq!(place("a").unwrap(), "kv/data/db#pw");
         assert_eq!(place("b").unwrap(), "kv/data/other#b");

@@ -53,6 +53,18 @@ pub const REMOVES_FILES: &str = "REMOVES_FILES";
 pub const SCORE_DETAILS: &str = "SCORE_DETAILS";
 /// The wrapper does not read this. It is there for the kubelet to expand in a declared command.
 pub const POD_IP: &str = "POD_IP";
+/// With one of [`POD_FACTS`] after it, this setting holds that fact for the template function `pod`.
+pub const POD_FACT: &str = "OF_POD_";
+/// The name of each fact, and the pod's field from which the kubelet sets it.
+pub const POD_FACTS: [(&str, &str); 5] = [
+    ("NAME", "metadata.name"),
+    ("NAMESPACE", "metadata.namespace"),
+    ("SERVICE_ACCOUNT", "spec.serviceAccountName"),
+    ("IP", "status.podIP"),
+    ("IPS", "status.podIPs"),
+];
+/// The name of a file beside the pod's token. When its content changes, the wrapper renews its certificates.
+pub const REISSUE_FILE: &str = "reissue";
 pub const EXEC_MODE: &str = "EXEC_MODE";
 /// The path of the library to preload.
 pub const INTERPOSER: &str = "INTERPOSER";

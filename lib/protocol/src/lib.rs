@@ -2,6 +2,7 @@
 //!
 //! Nothing here opens a socket or reads a clock. `docs/reference/protocol.md` gives the order of the messages.
 
+pub mod call;
 pub mod frame;
 pub mod image;
 pub mod introduction;
@@ -19,6 +20,7 @@ pub mod voucher;
 
 mod direct_store;
 mod env_map;
+mod feature;
 mod file_map;
 #[cfg(test)]
 mod golden;
@@ -33,6 +35,7 @@ mod roster;
 mod secret;
 mod selection;
 mod signed;
+mod wanted_document;
 mod wanted_field;
 mod wildcard;
 
@@ -42,6 +45,7 @@ pub mod wire {
 }
 
 pub use env_map::Mapping;
+pub use feature::Feature;
 pub use file_map::FileMapping;
 pub use grantees::Grantees;
 pub use invalid::Invalid;
@@ -52,6 +56,7 @@ pub use reason::{Hop, Reason};
 pub use roster::{Relay, RelayAddress, Roster};
 pub use secret::Secret;
 pub use selection::Selection;
+pub use wanted_document::{WantedDocument, pointer_to};
 pub use wanted_field::WantedField;
 pub use wildcard::wildmatch;
 pub use wire::Refusal;

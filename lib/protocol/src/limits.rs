@@ -13,6 +13,10 @@ pub const MAX_VARIABLES: usize = 4096;
 pub const MAX_FILES: usize = 128;
 /// The limit for a field's name, a variable's name and a file's path.
 pub const MAX_NAME_BYTES: usize = 512;
+/// The most parameters in one call.
+pub const MAX_PARAMETERS: usize = 32;
+/// For the JSON pointer to one part of a document.
+pub const MAX_POINTER_BYTES: usize = 2 * KIB;
 /// The limit for all names and values of one delivery together. Linux gives a whole environment 2 MiB by default.
 pub const MAX_DELIVERY_BYTES: usize = 4 * MIB;
 

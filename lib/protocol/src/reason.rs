@@ -48,6 +48,7 @@ pub enum Reason {
     FieldMissing,
     FieldAmbiguous,
     FieldUnusable,
+    CertificateRefused,
 
     // A part on the way is set up wrongly.
     BrokerKeyMismatch,
@@ -55,6 +56,7 @@ pub enum Reason {
     StoreUntrusted,
     StoreRejectsPort,
     StoreReplyInvalid,
+    PortOutdated,
 
     // What the Port records of its own work.
     RevocationFailed,
@@ -79,6 +81,7 @@ pub enum Reason {
     StaleRead,
     SigningKeyUnknown,
     AuditUnavailable,
+    BrokerOutdated,
 
     /// A name that this release does not know, from a later one.
     Other,
@@ -116,11 +119,13 @@ impl Reason {
         Self::FieldMissing,
         Self::FieldAmbiguous,
         Self::FieldUnusable,
+        Self::CertificateRefused,
         Self::BrokerKeyMismatch,
         Self::BindingInvalid,
         Self::StoreUntrusted,
         Self::StoreRejectsPort,
         Self::StoreReplyInvalid,
+        Self::PortOutdated,
         Self::RevocationFailed,
         Self::RevocationUnconfirmed,
         Self::StoreRestored,
@@ -141,6 +146,7 @@ impl Reason {
         Self::StaleRead,
         Self::SigningKeyUnknown,
         Self::AuditUnavailable,
+        Self::BrokerOutdated,
     ];
 
     pub fn name(self) -> &'static str {
@@ -174,11 +180,13 @@ impl Reason {
             Self::FieldMissing => "FieldMissing",
             Self::FieldAmbiguous => "FieldAmbiguous",
             Self::FieldUnusable => "FieldUnusable",
+            Self::CertificateRefused => "CertificateRefused",
             Self::BrokerKeyMismatch => "BrokerKeyMismatch",
             Self::BindingInvalid => "BindingInvalid",
             Self::StoreUntrusted => "StoreUntrusted",
             Self::StoreRejectsPort => "StoreRejectsPort",
             Self::StoreReplyInvalid => "StoreReplyInvalid",
+            Self::PortOutdated => "PortOutdated",
             Self::RevocationFailed => "RevocationFailed",
             Self::RevocationUnconfirmed => "RevocationUnconfirmed",
             Self::StoreRestored => "StoreRestored",
@@ -199,6 +207,7 @@ impl Reason {
             Self::StaleRead => "StaleRead",
             Self::SigningKeyUnknown => "SigningKeyUnknown",
             Self::AuditUnavailable => "AuditUnavailable",
+            Self::BrokerOutdated => "BrokerOutdated",
             Self::Other => "Other",
         }
     }
@@ -216,12 +225,14 @@ impl Reason {
             DnsUnavailable => Some(Hop::Dns),
             PodGone | PodAddressMismatch | UnknownContainer | NotFirstProcess
             | BrokerKeyMismatch | ApiServerUnavailable | PodAddressPending | AgentNotReady
-            | BrokerUnreachable | NotIntroduced | BindingInvalid => Some(Hop::Broker),
+            | BrokerUnreachable | NotIntroduced | BindingInvalid | BrokerOutdated => {
+                Some(Hop::Broker)
+            }
             RelayUnreachable | RelayKeyMismatch | NotAdmitted => Some(Hop::Relay),
             VoucherInvalid | ClockSkew | UnknownCluster | ClusterSuspended | ClusterRevoked
             | IntroductionExpired | IntroductionUsed | IntroductionUnknown | TicketDead
             | PortUnreachable | PortKeyMismatch | SigningKeyUnknown | AuditUnavailable
-            | LeasesOfTwoRoles => Some(Hop::Port),
+            | LeasesOfTwoRoles | PortOutdated => Some(Hop::Port),
             NoGrant
             | PathDenied
             | PathMissing
@@ -237,6 +248,7 @@ impl Reason {
             | StoreRestored
             | StoreSealed
             | StoreUnavailable
+            | CertificateRefused
             | StaleRead => Some(Hop::Store),
             Malformed | TooLarge | PodTokenInvalid | AlreadyWatched | NotEnforced | Busy
             | Other => None,
@@ -265,6 +277,7 @@ impl Reason {
                 | StaleRead
                 | SigningKeyUnknown
                 | AuditUnavailable
+                | BrokerOutdated
         )
     }
 }

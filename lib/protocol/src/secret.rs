@@ -38,6 +38,11 @@ impl crate::wire::Variable {
     pub fn expose(&self) -> &[u8] {
         self.value.as_ref().map(Secret::expose).unwrap_or_default()
     }
+
+    /// Whether it is a variable or a file that the annotations ask for, and not something that stand-ins need.
+    pub fn is_annotated(&self) -> bool {
+        self.form() == crate::wire::variable::Form::Value && self.field_of.is_empty()
+    }
 }
 
 impl From<Vec<u8>> for Secret {

@@ -1,9 +1,9 @@
 //! Which paths a container reads, and which of their fields become which variables and files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::limits::{MAX_FILES, MAX_PATHS, MAX_VARIABLES};
-use crate::{FileMapping, Invalid, Mapping, SecretPath, WantedField, wire};
+use crate::{FileMapping, Invalid, Mapping, SecretPath, WantedDocument, WantedField, wire};
 
 /// The default selects nothing. It is that of a container which only has stand-ins, before their fields are added.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,6 +12,8 @@ pub struct Selection {
     env_map: Vec<Mapping>,
     files: Vec<FileMapping>,
     wanted_fields: Vec<WantedField>,
+    /// No two have the same path.
+    wanted_documents: Vec<WantedDocument>,
 }
 
 impl Selection {
@@ -29,9 +31,13 @@ impl Selection {
         let env_map = request.env_map.iter().map(Mapping::from_wire);
         let files = request.files.iter().map(FileMapping::from_wire);
         let wanted_fields = request.wanted_fields.iter().map(WantedField::from_wire);
-        let has_only_wanted_fields =
-            wanted_fields.len() > 0 && paths.len() + env_map.len() + files.len() == 0;
-        let annotated = if has_only_wanted_fields {
+        let wanted_documents = request
+            .wanted_documents
+            .iter()
+            .map(WantedDocument::from_wire);
+        let has_only_stand_ins = wanted_fields.len() + wanted_documents.len() > 0
+            && paths.len() + env_map.len() + files.len() == 0;
+        let annotated = if has_only_stand_ins {
             Self::default()
         } else {
             Self::new(
@@ -40,7 +46,9 @@ impl Selection {
                 files.collect::<Result<_, _>>()?,
             )?
         };
-        annotated.with_wanted_fields(wanted_fields.collect::<Result<_, _>>()?)
+        annotated
+            .with_wanted_fields(wanted_fields.collect::<Result<_, _>>()?)?
+            .with_wanted_documents(wanted_documents.collect::<Result<_, _>>()?)
     }
 
     pub fn to_wire(&self) -> wire::FetchRequest {
@@ -52,6 +60,11 @@ impl Selection {
                 .wanted_fields
                 .iter()
                 .map(WantedField::to_wire)
+                .collect(),
+            wanted_documents: self
+                .wanted_documents
+                .iter()
+                .map(WantedDocument::to_wire)
                 .collect(),
             ..wire::FetchRequest::default()
         }
@@ -79,6 +92,7 @@ impl Selection {
             env_map,
             files,
             wanted_fields: Vec::new(),
+            wanted_documents: Vec::new(),
         };
         selection.check_path_count()?;
         Ok(selection)
@@ -96,16 +110,48 @@ impl Selection {
         Ok(self)
     }
 
+    /// Joins the documents that have the same path.
+    pub fn with_wanted_documents(
+        mut self,
+        documents: Vec<WantedDocument>,
+    ) -> Result<Self, Invalid> {
+        let mut by_path = BTreeMap::new();
+        for document in documents {
+            let joined = by_path
+                .entry(document.path.clone())
+                .or_insert(WantedDocument {
+                    path: document.path,
+                    pointers: BTreeSet::new(),
+                    is_optional: true,
+                });
+            joined.pointers.extend(document.pointers);
+            joined.is_optional &= document.is_optional;
+        }
+        self.wanted_documents = by_path.into_values().collect();
+        let count: usize = self
+            .wanted_documents
+            .iter()
+            .map(|wanted| wanted.pointers.len())
+            .sum();
+        if count > MAX_VARIABLES {
+            return Err(Invalid(format!(
+                "the templates name {count} fields, which is over the limit of {MAX_VARIABLES}. Use fewer in one container"
+            )));
+        }
+        self.check_path_count()?;
+        Ok(self)
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
     /// Each path once: first those of the variables, then those that only files name, and then the stand-ins'.
     pub fn all_paths(&self) -> Vec<SecretPath> {
-        let wanted_paths = self.wanted_fields.iter().map(|wanted| &wanted.path);
+        let of_documents = self.wanted_documents.iter().map(|wanted| &wanted.path);
         let mut seen = BTreeSet::new();
         let mut all = Vec::new();
-        for path in self.annotated_paths().chain(wanted_paths) {
+        for path in self.paths_of_fields().chain(of_documents) {
             if seen.insert(path) {
                 all.push(path.clone());
             }
@@ -121,6 +167,38 @@ impl Selection {
             .filter(|wanted| !wanted.is_optional);
         !self.annotated_paths().any(|annotated| annotated == path)
             && !required.any(|wanted| wanted.path == *path)
+            && self
+                .wanted_document(path)
+                .is_none_or(|wanted| wanted.is_optional)
+    }
+
+    /// The path, and then the paths in a KV v2 mount that it may stand for. Only a template may leave `data/` out.
+    pub fn spellings_of(&self, path: &SecretPath) -> Vec<SecretPath> {
+        let mut spellings = vec![path.clone()];
+        if let Some(wanted) = self.wanted_document(path)
+            && !self.paths_of_fields().any(|other| other == path)
+        {
+            spellings.extend(wanted.spellings_with_data());
+        }
+        spellings
+    }
+
+    /// [`Self::spellings_of`] each of [`Self::all_paths`].
+    pub fn all_spellings(&self) -> Vec<Vec<SecretPath>> {
+        self.all_paths()
+            .iter()
+            .map(|path| self.spellings_of(path))
+            .collect()
+    }
+
+    pub fn wanted_document(&self, path: &SecretPath) -> Option<&WantedDocument> {
+        self.wanted_documents
+            .iter()
+            .find(|wanted| wanted.path == *path)
+    }
+
+    pub fn wanted_documents(&self) -> &[WantedDocument] {
+        &self.wanted_documents
     }
 
     pub fn wanted_fields(&self) -> &[WantedField] {
@@ -139,6 +217,11 @@ impl Selection {
     /// The map is empty when every field keeps its own name.
     pub fn env_map(&self) -> &[Mapping] {
         &self.env_map
+    }
+
+    fn paths_of_fields(&self) -> impl Iterator<Item = &SecretPath> {
+        let wanted_paths = self.wanted_fields.iter().map(|wanted| &wanted.path);
+        self.annotated_paths().chain(wanted_paths)
     }
 
     fn annotated_paths(&self) -> impl Iterator<Item = &SecretPath> {

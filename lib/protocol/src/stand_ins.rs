@@ -71,12 +71,33 @@ pub struct Entry {
     /// A variable's name, or a file's path in its volume.
     pub name: String,
     pub key: String,
-    pub path: SecretPath,
-    pub field: String,
+    #[serde(flatten)]
+    pub origin: KeyOrigin,
     #[serde(default, skip_serializing_if = "is_false")]
     pub base64: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<u32>,
+}
+
+/// Where a key gets its value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum KeyOrigin {
+    Field {
+        path: SecretPath,
+        field: String,
+    },
+    /// A stand-in's `certificate` has become three of these too.
+    Template(TemplateText),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TemplateText {
+    #[serde(rename = "template")]
+    pub text: String,
+    /// In place of `{{` and `}}`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delimiters: Option<[String; 2]>,
 }
 
 /// One of the container's mounts of a volume that has a stand-in.
@@ -135,7 +156,7 @@ impl StandIns {
         let setting = json.replace('$', "\\u0024");
         if setting.len() > MAX_SETTING_BYTES {
             return Err(Invalid(format!(
-                "the list of its stand-ins' keys is over the limit of {} KiB. Keep more fields under their own names",
+                "the list of its stand-ins' keys and templates is over the limit of {} KiB. Keep more fields under their own names",
                 MAX_SETTING_BYTES / 1024
             )));
         }
@@ -179,7 +200,9 @@ impl StandIns {
                 want(path, None);
             }
             for entry in &source.entries {
-                want(&entry.path, Some(&entry.field));
+                if let KeyOrigin::Field { path, field } = &entry.origin {
+                    want(path, Some(field));
+                }
             }
         }
         wanted
@@ -193,8 +216,7 @@ impl Source {
             .as_ref()
             .is_some_and(|whole| whole.as_str() == path);
         let mut entries = self.entries.iter();
-        reads_every_field
-            || entries.any(|entry| entry.path.as_str() == path && entry.field == field)
+        reads_every_field || entries.any(|entry| entry.is_field(path, field))
     }
 }
 
@@ -204,10 +226,38 @@ impl Entry {
         Self {
             name: field.into(),
             key: field.into(),
-            path: path.clone(),
-            field: field.into(),
+            origin: KeyOrigin::Field {
+                path: path.clone(),
+                field: field.into(),
+            },
             base64: false,
             mode: None,
+        }
+    }
+
+    pub fn of_template(key: &str, text: TemplateText) -> Self {
+        Self {
+            name: key.into(),
+            key: key.into(),
+            origin: KeyOrigin::Template(text),
+            base64: false,
+            mode: None,
+        }
+    }
+
+    pub fn is_field(&self, wanted_path: &str, wanted_field: &str) -> bool {
+        match &self.origin {
+            KeyOrigin::Field { path, field } => {
+                path.as_str() == wanted_path && field == wanted_field
+            }
+            KeyOrigin::Template(_) => false,
+        }
+    }
+
+    pub fn template(&self) -> Option<&TemplateText> {
+        match &self.origin {
+            KeyOrigin::Field { .. } => None,
+            KeyOrigin::Template(text) => Some(text),
         }
     }
 }

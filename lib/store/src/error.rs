@@ -101,6 +101,10 @@ pub enum ReadError {
     NeedsData(String),
     #[error("{0} is never delivered")]
     Reserved(String),
+    #[error("it gives certificates, and cannot be read")]
+    GivesCertificates,
+    #[error("{cause}")]
+    Unusable { cause: String, next_step: String },
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -188,6 +192,17 @@ impl StoreError {
     pub(crate) fn has_message(&self, messages: &[&str]) -> bool {
         self.raw_explanation()
             .is_some_and(|explanation| explanation.is_any(messages))
+    }
+
+    /// The numbers in the store's message, if that is this one, whole.
+    pub(crate) fn numbers_in_message(&self, message: &str) -> Option<Vec<u32>> {
+        let explanation = self
+            .raw_explanation()
+            .filter(|explanation| explanation.is_any(&[message]))?;
+        let numbers = explanation
+            .0
+            .split(|character: char| !character.is_ascii_digit());
+        Some(numbers.filter_map(|number| number.parse().ok()).collect())
     }
 
     fn raw_explanation(&self) -> Option<&Explanation> {

@@ -3,11 +3,13 @@
 //! The plan comes first, so that a command can show what the grant would open. The writes then come in an order that
 //! is safe to stop in.
 
+use cloudtaser_protocol::call::Operation;
 use cloudtaser_protocol::image::grant_patterns;
 use cloudtaser_protocol::{Grantees, Label, PathPattern, RoleName};
 use tracing::debug;
 
 use crate::client::Store;
+use crate::engines::PathKind;
 use crate::error::StoreError;
 use crate::inventory::RoleAccess;
 use crate::names::{WORKLOAD_AUDIENCE, policy_of, store_role, subject};
@@ -105,7 +107,10 @@ impl Store {
             // The paths of a role that was deleted must not come back.
             policy.keep_only_denials();
         }
-        policy.grant_reads(grant.paths)?;
+        policy.grant(
+            grant.paths,
+            &self.certificate_paths(admin, grant.paths).await?,
+        )?;
 
         new_role.add_to_list("token_policies", [objects.policy_name]);
         if stored_role.is_none() {
@@ -129,7 +134,7 @@ impl Store {
             cluster: grant.cluster.to_string(),
             role: grant.role.to_string(),
             workloads: new_role.workloads(),
-            paths: policy.readable_paths(),
+            paths: policy.granted_paths(),
             denied_paths: policy.denied_paths(),
             other_policies,
             demands: new_role.demands(),
@@ -143,6 +148,32 @@ impl Store {
             policy,
             is_policy_in_use,
         })
+    }
+
+    /// A path only counts if the store shows that its mount is a PKI engine. In a KV mount, `update` would overwrite it.
+    async fn certificate_paths<'a>(
+        &self,
+        admin: &Token,
+        paths: &'a [PathPattern],
+    ) -> Result<Vec<&'a PathPattern>, StoreError> {
+        let mut found = Vec::new();
+        for path in paths {
+            if Operation::suggested_by(path.as_str()).is_none() {
+                continue;
+            }
+            match self.mount_of(admin, path.as_str()).await {
+                Ok(mount)
+                    if matches!(mount.kind_of(path.as_str()), Ok(PathKind::Certificate(_))) =>
+                {
+                    found.push(path)
+                }
+                Ok(_) | Err(StoreError::Denied) => {
+                    debug!(%path, "a path only looks like a certificate's")
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
     }
 }
 

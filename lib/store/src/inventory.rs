@@ -107,7 +107,7 @@ impl Store {
         for policy_name in role.policies() {
             match self.read_policy_if_ours(admin, &policy_name).await? {
                 Some(policy) => {
-                    readable.extend(policy.readable_paths());
+                    readable.extend(policy.granted_paths());
                     denied.extend(policy.denied_paths());
                 }
                 None => other_policies.push(policy_name),

@@ -9,7 +9,7 @@
 //! | Job | Modules |
 //! |---|---|
 //! | Sending a request | `client`, `request`, `http`, `tls`, `queues`, `rate_limit`, `error` |
-//! | Serving a workload | `login`, `secret`, `reply`, `mount`, `lease` |
+//! | Serving a workload | `login`, `secret`, `reply`, `document`, `certificate`, `mount`, `engines`, `lease` |
 //! | The registry's records | `record` |
 //! | Setting the store up, and undoing that | `setup`, `trusted_keys`, `mount_tables`, `teardown` |
 //! | Grants | `grant`, `side_effects`, `removal`, `inventory`, `role`, `policy`, `revocation` |
@@ -17,9 +17,12 @@
 //! | Help for an administrator | `spelling`, `import` |
 
 mod address;
+mod certificate;
 mod client;
 mod direct_grant;
 mod direct_lock;
+mod document;
+mod engines;
 mod error;
 mod grant;
 mod http;
@@ -51,8 +54,11 @@ mod tls;
 mod trusted_keys;
 
 pub use address::{clean_address, clean_namespace};
+pub use certificate::{Certificate, IssueError};
 pub use client::{CONCURRENT_READS, ReadFrom, Store};
 pub use direct_lock::DirectLock;
+pub use document::Document;
+pub use engines::PathKind;
 pub use error::{ReadError, StoreError};
 pub use grant::{Grant, GrantPlan};
 pub use import::Imported;
@@ -69,7 +75,7 @@ pub use removal::{Removal, RemovalPlan};
 pub use reply::{Fields, Reading, SecretReply, Source};
 pub use request::Token;
 pub use role::Demands;
-pub use secret::Part;
+pub use secret::{Part, StaticRoles};
 pub use settings::{Proxy, Settings};
 pub use side_effects::SideEffect;
 pub use teardown::{Footprint, KeptObject};

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_protocol::PathPattern;
+use cloudtaser_protocol::call::Operation;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tracing::debug;
@@ -115,8 +116,13 @@ impl Policy {
             .extend(capabilities.iter().map(ToString::to_string));
     }
 
-    /// Lets a workload read the paths, and look after its own token and leases.
-    pub(crate) fn grant_reads(&mut self, paths: &[PathPattern]) -> Result<(), StoreError> {
+    /// Lets a workload read the paths, and look after its own token and leases. Of those among `certificates` it may only
+    /// ask for a certificate, which the store counts as an update.
+    pub(crate) fn grant(
+        &mut self,
+        paths: &[PathPattern],
+        certificates: &[&PathPattern],
+    ) -> Result<(), StoreError> {
         for path in paths {
             if self.rules.path.get(path.as_str()).is_some_and(Rule::denies) {
                 return Err(StoreError::Foreign(format!(
@@ -124,7 +130,12 @@ impl Policy {
                     self.name
                 )));
             }
-            self.add_rule(path.as_str(), &["read"]);
+            let capability = if certificates.contains(&path) {
+                "update"
+            } else {
+                "read"
+            };
+            self.add_rule(path.as_str(), &[capability]);
         }
         for path in TOKEN_AND_LEASE_PATHS {
             self.add_rule(path, &["update"]);
@@ -133,9 +144,12 @@ impl Policy {
     }
 
     /// Any other right on the path stays, since we did not give it.
-    pub(crate) fn remove_read(&mut self, path: &str) {
+    pub(crate) fn remove_grant(&mut self, path: &str) {
         if let Some(rule) = self.rules.path.get_mut(path) {
             rule.capabilities.remove("read");
+            if Operation::suggested_by(path).is_some() {
+                rule.capabilities.remove("update");
+            }
             if rule.capabilities.is_empty() {
                 self.rules.path.remove(path);
             }
@@ -147,24 +161,24 @@ impl Policy {
         self.rules.path.retain(|_, rule| rule.denies());
     }
 
-    pub(crate) fn readable_paths(&self) -> Vec<String> {
-        self.paths_where(Rule::allows_read)
+    pub(crate) fn granted_paths(&self) -> Vec<String> {
+        self.paths_where(Rule::is_granted)
     }
 
     pub(crate) fn denied_paths(&self) -> Vec<String> {
-        self.paths_where(Rule::denies)
+        self.paths_where(|rule, _| rule.denies())
     }
 
-    /// Whether it has the rules that [`Self::grant_reads`] always adds.
+    /// Whether it has the rules that [`Self::grant`] always adds.
     pub(crate) fn is_from_a_grant(&self) -> bool {
         TOKEN_AND_LEASE_PATHS
             .iter()
             .all(|path| self.rules.path.contains_key(*path))
     }
 
-    fn paths_where(&self, condition: fn(&Rule) -> bool) -> Vec<String> {
+    fn paths_where(&self, condition: fn(&Rule, &str) -> bool) -> Vec<String> {
         let rules = self.rules.path.iter();
-        let matching = rules.filter(|(_, rule)| condition(rule));
+        let matching = rules.filter(|(path, rule)| condition(rule, path));
         matching.map(|(path, _)| path.clone()).collect()
     }
 
@@ -204,8 +218,10 @@ impl Rule {
         self.capabilities.contains("deny")
     }
 
-    fn allows_read(&self) -> bool {
-        self.capabilities.contains("read") && !self.denies()
+    fn is_granted(&self, path: &str) -> bool {
+        let gives_certificates =
+            self.capabilities.contains("update") && Operation::suggested_by(path).is_some();
+        (self.capabilities.contains("read") || gives_certificates) && !self.denies()
     }
 }
 
@@ -243,10 +259,10 @@ mod tests {
     fn a_denial_outlasts_the_other_rules_and_stops_a_grant() {
         let mut policy = Policy::new("p");
         policy.add_rule("kv/denied", &["deny"]);
-        policy.grant_reads(&["kv/a".parse().unwrap()]).unwrap();
-        assert_eq!(policy.readable_paths(), ["kv/a"]);
+        policy.grant(&["kv/a".parse().unwrap()], &[]).unwrap();
+        assert_eq!(policy.granted_paths(), ["kv/a"]);
         policy.keep_only_denials();
-        assert!(policy.readable_paths().is_empty());
-        assert!(policy.grant_reads(&["kv/denied".parse().unwrap()]).is_err());
+        assert!(policy.granted_paths().is_empty());
+        assert!(policy.grant(&["kv/denied".parse().unwrap()], &[]).is_err());
     }
 }

@@ -123,7 +123,7 @@ fn plan_for_role(
         }
     }
     let mut kept_paths = Vec::new();
-    for path in readable_paths(own_policy.as_ref()) {
+    for path in granted_paths(own_policy.as_ref()) {
         if wanted.paths.contains(&path) {
             lost.paths.push(path);
         } else {
@@ -152,7 +152,7 @@ fn plan_for_role(
         && let Some(mut policy) = own_policy
     {
         for path in &lost.paths {
-            policy.remove_read(path);
+            policy.remove_grant(path);
         }
         new_policy = Some(policy);
     }
@@ -175,7 +175,7 @@ fn plan_to_delete_role(store_role: String, role: &Role, own_policy: Option<Polic
     RemovalPlan {
         lost: Removal {
             workloads: role.workloads(),
-            paths: readable_paths(own_policy.as_ref()),
+            paths: granted_paths(own_policy.as_ref()),
         },
         kept_paths: Vec::new(),
         store_role,
@@ -196,8 +196,8 @@ fn plan_for_missing_role(store_role: String, own_policy: Option<Policy>) -> Remo
     }
 }
 
-fn readable_paths(policy: Option<&Policy>) -> Vec<String> {
-    policy.map(Policy::readable_paths).unwrap_or_default()
+fn granted_paths(policy: Option<&Policy>) -> Vec<String> {
+    policy.map(Policy::granted_paths).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -231,7 +231,7 @@ mod tests {
             panic!("the role is not rewritten");
         };
         assert_eq!(role.unwrap().workloads(), ["shop/b"]);
-        assert_eq!(policy.unwrap().readable_paths(), ["kv/b"]);
+        assert_eq!(policy.unwrap().granted_paths(), ["kv/b"]);
     }
 
     /// A role that bound no subject would admit every workload.

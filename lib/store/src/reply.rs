@@ -9,9 +9,10 @@ use aws_lc_rs::digest::{SHA256, digest};
 use cloudtaser_protocol::Secret;
 use cloudtaser_protocol::wire::{Lease, PathVersion};
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::document::Document;
 use crate::error::{StoreError, parse_json};
 use crate::mount::MountKind;
 
@@ -23,12 +24,15 @@ type RawFields<'a> = BTreeMap<String, &'a RawValue>;
 
 pub struct Reading {
     pub fields: Fields,
+    pub document: Document,
+    pub is_static_role: bool,
     pub source: Source,
 }
 
 pub enum Source {
+    /// A KV secret, or a static role that is followed like one.
     KeyValue(PathVersion),
-    /// Any engine other than KV, with the lease if it gave one.
+    /// Anything else, with the lease if it gave one.
     NonKeyValue(Option<Lease>),
 }
 
@@ -71,6 +75,7 @@ impl<'a> SecretReply<'a> {
         kind: &MountKind,
         issued_at: i64,
     ) -> Result<Reading, StoreError> {
+        let document = self.document()?;
         let source = match kind {
             MountKind::Kv2 => Source::KeyValue(kv2_version(path, &self.data_fields)?),
             MountKind::Kv1 => Source::KeyValue(kv1_version(path, self.envelope.data)),
@@ -78,7 +83,53 @@ impl<'a> SecretReply<'a> {
             MountKind::Reserved => return Err(StoreError::Denied),
         };
         let fields = secret_fields(self.data_fields, kind)?;
-        Ok(Reading { fields, source })
+        Ok(Reading {
+            fields,
+            document,
+            is_static_role: false,
+            source,
+        })
+    }
+
+    /// Leaves out `ttl`, which counts down, and would make each read look like a new value.
+    pub fn into_static_role(mut self, path: String) -> Result<Reading, StoreError> {
+        self.data_fields.remove("ttl");
+        let rotated_at = parse_field::<Timestamp>(&self.data_fields, "last_vault_rotation");
+        let document = self.document()?;
+        let version = PathVersion {
+            path,
+            // Not every engine tells the time.
+            created: rotated_at.map_or(0, |time| time.as_nanosecond().try_into().unwrap_or(0)),
+            fingerprint: digest(&SHA256, document.0.expose()).as_ref().to_vec(),
+            ..PathVersion::default()
+        };
+        Ok(Reading {
+            fields: secret_fields(self.data_fields, &MountKind::Kv1)?,
+            document,
+            is_static_role: true,
+            source: Source::KeyValue(version),
+        })
+    }
+
+    fn document(&self) -> Result<Document, StoreError> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "PascalCase")]
+        struct AsInATemplate<'a> {
+            data: &'a RawFields<'a>,
+            #[serde(rename = "LeaseID")]
+            lease_id: &'a str,
+            lease_duration: i64,
+            renewable: bool,
+        }
+
+        let document = AsInATemplate {
+            data: &self.data_fields,
+            lease_id: &self.envelope.lease_id,
+            lease_duration: self.envelope.lease_duration,
+            renewable: self.envelope.renewable,
+        };
+        let json = serde_json::to_vec(&document).map_err(|_| StoreError::Malformed)?;
+        Ok(Document(json.into()))
     }
 }
 

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use tracing::debug;
 
 use crate::client::{ReadFrom, Store};
+use crate::engines::PathKind;
 use crate::error::{ReadError, StoreError};
 use crate::mount::{Mount, MountInfo, MountKind};
 use crate::queues::Queue;
@@ -17,21 +18,29 @@ use crate::request::{Request, Token};
 
 const MOUNT_OF_PATH: &str = "sys/internal/ui/mounts";
 
-/// Which paths to read, by the kind of their mount.
+/// Which paths to read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
     All,
+    /// Those that can be polled: KV secrets, and static roles that are followed.
     KeyValue,
-    /// Every path outside KV, whether or not it comes with a lease.
+    /// All others, whether or not they come with a lease.
     NonKeyValue,
 }
 
+/// A wrapper of the first release reads a static role once, and keeps it among the values that are not polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StaticRoles {
+    Followed,
+    ReadOnce,
+}
+
 impl Part {
-    fn includes(self, kind: &MountKind) -> bool {
+    fn includes(self, is_polled: bool) -> bool {
         match self {
             Self::All => true,
-            Self::KeyValue => kind.is_key_value(),
-            Self::NonKeyValue => !kind.is_key_value(),
+            Self::KeyValue => is_polled,
+            Self::NonKeyValue => !is_polled,
         }
     }
 }
@@ -44,8 +53,10 @@ impl Store {
         path: &str,
         part: Part,
     ) -> Result<Option<Reading>, ReadError> {
-        self.read_secret_from(token, path, part, |_| ReadFrom::AnyNode)
-            .await
+        self.read_secret_from(token, path, part, StaticRoles::Followed, |_| {
+            ReadFrom::AnyNode
+        })
+        .await
     }
 
     /// As [`Self::read_secret`], and `node_for` chooses the node by the kind of the path's mount.
@@ -54,6 +65,7 @@ impl Store {
         token: &Token,
         path: &str,
         part: Part,
+        static_roles: StaticRoles,
         node_for: impl Fn(&MountKind) -> ReadFrom,
     ) -> Result<Option<Reading>, ReadError> {
         // The mount is checked first, since a read can mint credentials.
@@ -61,8 +73,12 @@ impl Store {
             Some(cached) if cached.check(path).is_ok() => cached,
             _ => self.mount_of(token, path).await?,
         };
-        mount.check(path)?;
-        if !part.includes(&mount.kind) {
+        let is_followed_role = match mount.kind_of(path)? {
+            PathKind::KeyValue | PathKind::Other => false,
+            PathKind::StaticRole => static_roles == StaticRoles::Followed,
+            PathKind::Certificate(_) => return Err(ReadError::GivesCertificates),
+        };
+        if !part.includes(mount.kind.is_key_value() || is_followed_role) {
             debug!(
                 ?path,
                 "skipping a path whose kind of mount was not asked for"
@@ -74,6 +90,9 @@ impl Store {
         let request = Request::get(token, path).in_queue(queue_for(&mount, path));
         let body = self.send_to(node_for(&mount.kind), request).await?;
         let reply = SecretReply::parse(&body)?;
+        if is_followed_role {
+            return Ok(Some(reply.into_static_role(path.to_owned())?));
+        }
 
         // Either a KV v1 secret only looks like a version, or the mount has changed its version since it was cached.
         let is_kv2 = mount.kind == MountKind::Kv2;

@@ -3,7 +3,7 @@
 use cloudtaser_protocol::is_pattern;
 use jiff::Timestamp;
 use tracing::debug;
-use vaultrs::api::{database, kv1, kv2};
+use vaultrs::api::{database, kv1, kv2, pki};
 
 use crate::client::Store;
 use crate::error::{ReadError, StoreError};
@@ -20,6 +20,9 @@ enum ListableEngine {
     Kv1,
     Kv2,
     Database,
+    DatabaseStatic,
+    PkiSign,
+    PkiIssue,
 }
 
 impl Store {
@@ -31,7 +34,7 @@ impl Store {
         mount: &Mount,
         path: &str,
     ) -> Result<Option<Vec<String>>, StoreError> {
-        let Some(engine) = ListableEngine::of(mount) else {
+        let Some(engine) = ListableEngine::of(mount, path) else {
             return Ok(None);
         };
         let root = format!("{}{}", mount.path, engine.read_prefix());
@@ -127,13 +130,21 @@ impl Store {
 }
 
 impl ListableEngine {
-    fn of(mount: &Mount) -> Option<Self> {
-        match &mount.kind {
-            MountKind::Kv1 => Some(Self::Kv1),
-            MountKind::Kv2 => Some(Self::Kv2),
-            MountKind::Other(engine) if engine == "database" => Some(Self::Database),
-            _ => None,
-        }
+    fn of(mount: &Mount, path: &str) -> Option<Self> {
+        let candidates: &[Self] = match &mount.kind {
+            MountKind::Kv1 => &[Self::Kv1],
+            MountKind::Kv2 => &[Self::Kv2],
+            MountKind::Other(engine) if engine == "database" => {
+                &[Self::Database, Self::DatabaseStatic]
+            }
+            MountKind::Other(engine) if engine == "pki" => &[Self::PkiSign, Self::PkiIssue],
+            _ => &[],
+        };
+        let within_mount = path.strip_prefix(&mount.path)?;
+        candidates
+            .iter()
+            .copied()
+            .find(|engine| within_mount.starts_with(engine.read_prefix()))
     }
 
     /// What stands between the mount and a secret's name in the path that a workload reads.
@@ -142,6 +153,9 @@ impl ListableEngine {
             Self::Kv1 => "",
             Self::Kv2 => "data/",
             Self::Database => "creds/",
+            Self::DatabaseStatic => "static-creds/",
+            Self::PkiSign => "sign/",
+            Self::PkiIssue => "issue/",
         }
     }
 
@@ -156,8 +170,14 @@ impl ListableEngine {
         match self {
             Self::Kv1 => Request::typed(token, kv1::requests::ListSecretRequest { mount, path }),
             Self::Kv2 => Request::typed(token, kv2::requests::ListSecretsRequest { mount, path }),
-            // A database's roles are in no folders.
+            // Roles are in no folders.
             Self::Database => Request::typed(token, database::requests::ListRolesRequest { mount }),
+            Self::DatabaseStatic => {
+                Request::typed(token, database::requests::ListStaticRolesRequest { mount })
+            }
+            Self::PkiSign | Self::PkiIssue => {
+                Request::typed(token, pki::requests::ListRolesRequest { mount })
+            }
         }
     }
 }

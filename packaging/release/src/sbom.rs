@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use cloudtaser_host::program::run;
 use serde_json::{Value, json};
 
@@ -35,9 +35,17 @@ pub fn render(version: &str) -> Result<String> {
                 continue;
             };
             let purl = format!("pkg:cargo/{name}@{}", version.replace('+', "%2B"));
+            let licence = match (name.as_str(), licence.as_str()) {
+                // Its manifest only names the file LICENSE-MIT.
+                ("libyaml-safer", "") => "MIT".into(),
+                (_, "") => {
+                    bail!("the manifest of {name} names no licence. Look it up, and add it here")
+                }
+                (_, named) => named.replace('/', " OR "),
+            };
             let component = json!({
                 "type": "library", "bom-ref": purl, "purl": purl, "name": name, "version": version,
-                "licenses": [{ "expression": licence.replace('/', " OR ") }],
+                "licenses": [{ "expression": licence }],
                 "hashes": [{ "alg": "SHA-256", "content": checksum }],
             });
             components.insert(purl.clone(), component);

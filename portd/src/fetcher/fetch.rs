@@ -1,10 +1,11 @@
-//! One fetch: log in, read the paths, and seal the tickets, all within a deadline.
+//! One fetch: log in, and then read the paths and seal the tickets, or make the call, all within a deadline.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloudtaser_delivery::{Login, Reader, selection_of};
-use cloudtaser_protocol::wire::{Delivery, FetchRequest};
+use cloudtaser_delivery::{CertificateRequest, Login, Reader, call_of, selection_of};
+use cloudtaser_protocol::wire::fetch_request::Purpose;
+use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest};
 use cloudtaser_protocol::{Reason, Refusal, Secret, SecretKey, SecretPath};
 use cloudtaser_store::Store;
 use tokio::time::timeout;
@@ -40,11 +41,14 @@ pub struct Fetched {
     pub store: Store,
 }
 
-pub struct Values {
-    /// It has no request id yet, and must not leave before it has one.
-    pub delivery: Delivery,
-    /// The token that the delivery's leases hang on.
-    pub leaseholder: Option<Secret>,
+/// Its reply has no request id yet, and must not leave before it has one.
+pub enum Values {
+    Read {
+        delivery: Delivery,
+        /// The token that the delivery's leases hang on.
+        leaseholder: Option<Secret>,
+    },
+    Called(CallReply),
 }
 
 /// What the audit record says about the paths.
@@ -53,6 +57,8 @@ pub struct PathsRead {
     pub paths: Vec<SecretPath>,
     /// The shared roles that some of them were read under.
     pub shared_roles: Vec<String>,
+    /// Of a certificate that the store has issued, even if it is then withheld.
+    pub serial_number: Option<String>,
 }
 
 /// What a fetch has done so far. It outlives a fetch that the deadline cancels.
@@ -75,7 +81,13 @@ impl Fetcher {
     pub async fn fetch(&self, caller: &Caller, request: &FetchRequest) -> Fetched {
         let store = caller.identity.store_client(&self.registry.store().client);
         let mut progress = Progress::default();
-        let read = self.read_values(&store, caller, request, &mut progress);
+        let read = async {
+            if request.purpose() == Purpose::Call {
+                return Box::pin(self.make_call(&store, caller, request, &mut progress)).await;
+            }
+            self.read_values(&store, caller, request, &mut progress)
+                .await
+        };
         let outcome = match timeout(STORE_DEADLINE, read).await {
             Ok(outcome) => outcome,
             Err(_elapsed) => Err(Reason::StoreUnavailable
@@ -108,6 +120,7 @@ impl Fetcher {
         let recorded = progress.paths.insert(PathsRead {
             paths: selection.all_paths(),
             shared_roles: Vec::new(),
+            serial_number: None,
         });
         // This comes before the first wait, so that a queued request also postpones revocations.
         let _pending_read = self.pending_reads.begin();
@@ -122,7 +135,7 @@ impl Fetcher {
             &self.key,
             store,
             identity,
-            selection.all_paths(),
+            &selection.all_spellings(),
             &mut progress.logins,
         )
         .await?;
@@ -138,6 +151,11 @@ impl Fetcher {
         let read = reader.read(&progress.logins).await?;
         recorded.shared_roles = read.shared_roles.iter().cloned().collect();
         recorded.paths.retain(|path| !read.skipped.contains(path));
+        for path in &mut recorded.paths {
+            if let Some(corrected) = read.corrected.get(path) {
+                path.clone_from(corrected);
+            }
+        }
 
         let leaseholder = read.leaseholder.clone();
         let (mut delivery, watch_ticket, lease_ticket) = read.into_delivery(request, store);
@@ -149,9 +167,49 @@ impl Fetcher {
         }
         // The store may have taken longer than a suspension is allowed to.
         caller.confirm_admitted(&self.registry).await?;
-        Ok(Values {
+        Ok(Values::Read {
             delivery,
             leaseholder,
         })
+    }
+
+    async fn make_call(
+        &self,
+        store: &Store,
+        caller: &Caller,
+        request: &FetchRequest,
+        progress: &mut Progress,
+    ) -> Result<Values, Refusal> {
+        let identity = &caller.identity;
+        let call = call_of(request)?;
+        let _pending_read = self.pending_reads.begin();
+        caller.confirm_admitted(&self.registry).await?;
+        let paths = vec![call.path.clone()];
+        let spellings = std::slice::from_ref(&paths);
+        let own_role_error = log_in_for_paths(
+            &self.registry,
+            &self.key,
+            store,
+            identity,
+            spellings,
+            &mut progress.logins,
+        )
+        .await?;
+        let certificate_request = CertificateRequest {
+            store,
+            call: &call,
+            wants_private_key: request.wants_private_key,
+            workload: &identity.workload,
+            remedy: &|paths| remedy(identity, own_role_error.as_ref(), paths),
+            refusal_for_error: store_fault::of_request,
+        };
+        let called = certificate_request.send(&progress.logins).await?;
+        progress.paths = Some(PathsRead {
+            paths,
+            shared_roles: called.shared_role.iter().map(ToString::to_string).collect(),
+            serial_number: called.serial_number,
+        });
+        caller.confirm_admitted(&self.registry).await?;
+        Ok(Values::Called(called.reply?))
     }
 }

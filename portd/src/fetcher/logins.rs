@@ -25,16 +25,18 @@ struct Candidate {
 /// Logs in under each role that may cover some of the paths, and fails unless every path has a login. If shared roles
 /// cover them all and the pod's own role did not admit it, this returns why not.
 ///
+/// `spellings` has a list for each path, which starts with the path itself. A login for any of those will do.
+///
 /// Each login goes into `logins` at once, so that its token is revoked even if the fetch runs out of time.
 pub async fn log_in_for_paths(
     registry: &RegistryCopy,
     key: &SecretKey,
     store: &Store,
     identity: &Identity,
-    paths: Vec<SecretPath>,
+    spellings: &[Vec<SecretPath>],
     logins: &mut Vec<Login>,
 ) -> Result<Option<LoginError>, Refusal> {
-    let candidates = candidates(&registry.snapshot(), identity, &paths);
+    let candidates = candidates(&registry.snapshot(), identity, &spellings.concat());
     refresh_withdrawals(registry, &candidates).await?;
     let snapshot = registry.snapshot();
 
@@ -66,12 +68,18 @@ pub async fn log_in_for_paths(
         }
     }
 
-    let mut uncovered = paths;
-    uncovered.retain(|path| !logins.iter().any(|login| login.paths.contains(path)));
-    for (path, withdrawn) in withheld {
-        if uncovered.contains(&path) {
-            return Err(grant_withdrawn(identity, &path, withdrawn));
+    let is_covered = |path: &SecretPath| logins.iter().any(|login| login.paths.contains(path));
+    let mut uncovered = Vec::new();
+    for of_one_path in spellings {
+        if of_one_path.iter().any(is_covered) {
+            continue;
         }
+        if let Some((path, withdrawn)) =
+            withheld.iter().find(|(path, _)| of_one_path.contains(path))
+        {
+            return Err(grant_withdrawn(identity, path, withdrawn));
+        }
+        uncovered.extend(of_one_path.first().cloned());
     }
     if !uncovered.is_empty() {
         return Err(no_grant(identity, own_role_error.as_ref(), &uncovered));

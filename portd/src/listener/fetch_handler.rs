@@ -7,7 +7,7 @@ use cloudtaser_audit::Record;
 use cloudtaser_delivery::Login;
 use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{Delivery, FetchRequest};
+use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest};
 use cloudtaser_protocol::{Refusal, Secret};
 use cloudtaser_store::Store;
 use futures::future::join_all;
@@ -57,15 +57,19 @@ impl FetchHandler {
         if let Some(PathsRead {
             paths,
             shared_roles,
+            serial_number,
         }) = paths
         {
             record.paths = paths.iter().map(ToString::to_string).collect();
             record.shared_roles = shared_roles;
+            record.serial_number = serial_number;
         }
 
         let answer = match outcome {
             // As with a watch, no value leaves, and only a refusal is recorded.
             Ok(_) if request.purpose() == Purpose::Check => Answer::empty(),
+            // Nothing was issued here either. The wrapper makes the key that the role wants, and asks again.
+            Ok(Values::Called(reply)) if reply.key_demand.is_some() => Answer::of_call(reply),
             Ok(values) => self.record_delivery(record, values).await,
             Err(refusal) => Answer::refusal(self.audit.refuse(record, refusal).await),
         };
@@ -92,12 +96,21 @@ impl FetchHandler {
             Err(refusal) => return Answer::refusal(refusal),
         };
         self.recorder.note_delivery();
-        Answer {
-            outcome: Outcome::Delivery(Delivery {
+        match values {
+            Values::Read {
+                delivery,
+                leaseholder,
+            } => Answer {
+                outcome: Outcome::Delivery(Delivery {
+                    request_id,
+                    ..delivery
+                }),
+                leaseholder,
+            },
+            Values::Called(reply) => Answer::of_call(CallReply {
                 request_id,
-                ..values.delivery
+                ..reply
             }),
-            leaseholder: values.leaseholder,
         }
     }
 
@@ -121,6 +134,13 @@ impl Answer {
     fn empty() -> Self {
         Self {
             outcome: Outcome::Delivery(Delivery::default()),
+            leaseholder: None,
+        }
+    }
+
+    fn of_call(reply: CallReply) -> Self {
+        Self {
+            outcome: Outcome::CallReply(reply),
             leaseholder: None,
         }
     }

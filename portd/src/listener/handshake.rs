@@ -8,7 +8,7 @@ use cloudtaser_link::Stream;
 use cloudtaser_net::framed;
 use cloudtaser_protocol::frame::FrameError;
 use cloudtaser_protocol::limits::{
-    MAX_CONTROL_FRAME, MAX_FILES, MAX_PATHS, MAX_REQUEST_FRAME, MAX_VARIABLES,
+    MAX_CONTROL_FRAME, MAX_FILES, MAX_PARAMETERS, MAX_PATHS, MAX_REQUEST_FRAME, MAX_VARIABLES,
 };
 use cloudtaser_protocol::tls::{self, Alpn};
 use cloudtaser_protocol::wire::{FetchRequest, Join};
@@ -38,7 +38,7 @@ pub struct OpenedStream {
 pub enum FirstMessage {
     FromBroker(Join),
     /// A wrapper hears why its request could not be read. A broker's stream is just closed.
-    FromWrapper(Result<FetchRequest, Refusal>),
+    FromWrapper(Box<Result<FetchRequest, Refusal>>),
 }
 
 #[derive(Debug)]
@@ -107,7 +107,7 @@ impl Handshaker {
             Err(NoMessage::Refused(refusal)) => Err(refusal),
             Err(NoMessage::Gone) => return None,
         };
-        Some(FirstMessage::FromWrapper(request))
+        Some(FirstMessage::FromWrapper(Box::new(request)))
     }
 }
 
@@ -163,6 +163,19 @@ fn check_list_lengths(request: &FetchRequest) -> Result<(), Refusal> {
     check_length("paths", request.paths.len(), MAX_PATHS)?;
     check_length("env-map entries", request.env_map.len(), MAX_VARIABLES)?;
     check_length("files", request.files.len(), MAX_FILES)?;
+    check_length("keys", request.wanted_fields.len(), MAX_VARIABLES)?;
+    check_length(
+        "paths in templates",
+        request.wanted_documents.len(),
+        MAX_PATHS,
+    )?;
+    let pointers = request
+        .wanted_documents
+        .iter()
+        .map(|wanted| wanted.pointers.len());
+    check_length("fields in templates", pointers.sum(), MAX_VARIABLES)?;
+    let parameters = request.call.iter().map(|call| call.parameters.len());
+    check_length("parameters", parameters.sum(), MAX_PARAMETERS)?;
     check_length("kept names", request.kept.len(), 2 * MAX_VARIABLES)
 }
 

@@ -126,7 +126,7 @@ impl Listener {
                 Box::pin(self.brokers.serve(stream, peer, join)).await;
             }
             FirstMessage::FromWrapper(request) => {
-                let accepted = Box::pin(self.wrappers.serve(relay, stream, peer, request)).await;
+                let accepted = Box::pin(self.wrappers.serve(relay, stream, peer, *request)).await;
                 if let Some(request) = accepted {
                     let handler = &self.wrappers.ticket_requests;
                     handler.serve_ticket_request(request).await;

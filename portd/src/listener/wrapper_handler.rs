@@ -72,7 +72,11 @@ impl WrapperHandler {
             "admitted a request"
         );
         let purpose = match request.purpose() {
-            Purpose::Start | Purpose::Reread | Purpose::Replace | Purpose::Check => {
+            Purpose::Start
+            | Purpose::Reread
+            | Purpose::Replace
+            | Purpose::Check
+            | Purpose::Call => {
                 Box::pin(
                     self.fetches
                         .serve(stream, &admitted.caller, request, record),
@@ -112,9 +116,13 @@ fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
         Purpose::Reread | Purpose::Replace => Event::Rotation,
         Purpose::Watch | Purpose::Check => Event::Watch,
         Purpose::Renew | Purpose::RenewToTheEnd => Event::Renewal,
+        Purpose::Call => Event::Certificate,
         Purpose::Revoke => Event::Revocation,
     };
-    let paths = request.paths.iter();
+    let paths = request
+        .paths
+        .iter()
+        .chain(request.call.as_ref().map(|call| &call.path));
     Record {
         cluster: verified.cluster.as_ref().map(ToString::to_string),
         container: verified.container.clone(),

@@ -18,7 +18,7 @@ const PROFILE: &str = "--set operator.secretBackend=vault,operator.enableReverse
     operator.broker.beacon.enabled=false,operator.vault.authPath=auth/kubernetes/near,operator.secretstore.pollSeconds=1";
 
 /// Only its store is used.
-static RIG: LazyLock<Rig> = LazyLock::new(Rig::new);
+pub static RIG: LazyLock<Rig> = LazyLock::new(Rig::new);
 static CLUSTER: LazyLock<Operator> = LazyLock::new(|| connected_to(&RIG));
 
 fn connected_to(rig: &Rig) -> Operator {
@@ -100,7 +100,7 @@ pub fn make_reviewer(namespace: &str) {
     );
 }
 
-fn direct(app: &App) -> App {
+pub fn direct(app: &App) -> App {
     App {
         is_direct: true,
         ..app.presenting(&CLUSTER, &app.token)

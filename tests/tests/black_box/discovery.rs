@@ -190,7 +190,7 @@ fn every_kind_of_reference_and_workload_moves_and_a_secret_that_cannot_has_its_r
         json!({ "metadata": renewed, "stringData": { "pw": "x" } }),
     );
     let env = |secret| json!({ "env": [by_key("PW", secret, "pw")] });
-    let template = json!({ "vault.hashicorp.com/agent-inject": "true", "vault.hashicorp.com/agent-inject-secret-db": "kv/db" });
+    let template = json!({ "vault.hashicorp.com/agent-inject": "true", "vault.hashicorp.com/agent-inject-template-db": "\n{{ file \"/a\" }}" });
     let role = json!({ "cloudtaser.io/secretstore-role": "other" });
     let obstacles = [
         ("absent", none(), env("absent"), "it does not exist"),
@@ -213,7 +213,12 @@ fn every_kind_of_reference_and_workload_moves_and_a_secret_that_cannot_has_its_r
             "has no key other",
         ),
         ("other-role", role, env("other-role"), "a role of its own"),
-        ("templated", template, none(), "more than one field"),
+        (
+            "templated",
+            template,
+            none(),
+            "the template of db: line 2: there is no function file",
+        ),
         (
             "pinned",
             none(),

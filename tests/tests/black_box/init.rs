@@ -252,7 +252,7 @@ fn a_command_that_cannot_run_fails_with_the_reserved_status() {
 #[test]
 fn it_is_one_static_file_within_its_budget_that_needs_nothing_from_the_image() {
     let wrapper = static_wrapper().unwrap();
-    assert!(fs::metadata(&wrapper).unwrap().len() <= 4_000_000);
+    assert!(fs::metadata(&wrapper).unwrap().len() <= 4_500_000);
 
     let (rig, app, image) = (shared(), watching(), tempfile::TempDir::new().unwrap());
     fs::copy(&wrapper, image.path().join("wrapper")).unwrap();

@@ -11,9 +11,11 @@ use cloudtaser_rig::system::System;
 use cloudtaser_rig::{free_address, until};
 use serde_json::json;
 
+use crate::modes::Served;
 use crate::rotation::ANNOUNCE;
 use crate::support::app::{App, Running};
 use crate::support::database::{Database, renewed_at};
+use crate::support::pki::Pki;
 use crate::support::versions::{Installed, OPERATOR, PORT, RELAY, Version};
 use crate::support::{Rig, activate, kubernetes, succeeded, unique};
 
@@ -233,11 +235,35 @@ fn the_latest_releases_port_serves_beside_a_new_one_and_all_that_it_stored_opens
         );
     }
 
+    let signing = Pki::start(&rig).role("web", json!({}));
+    let certified = Served::new(&plain, crate::certificates::spec(&signing, json!({})));
+    assert_has!(
+        certified.refused(),
+        format!(
+            "the Port {} knows no certificates",
+            rig.port_key().public().fingerprint()
+        ),
+        "Upgrade the Port"
+    );
+
     let (new, new_port) = rig.second_port();
     let new_admin = new.admin.with("PATH", search_path().unwrap());
     new_admin
         .run("cloudtaser-cli source grant prod 'late-*/web' kv/common")
         .unwrap();
+    // The broker now chooses the Port that can.
+    new_admin
+        .run(&format!(
+            "cloudtaser-cli source grant prod {} {signing}",
+            plain.workload()
+        ))
+        .unwrap();
+    for _ in 0..8 {
+        assert_has!(
+            certified.output_of("cat $KEYS/tls.crt"),
+            "BEGIN CERTIFICATE"
+        );
+    }
     let shared = ["early-a/web", "late-a/web"]
         .map(|workload| App::new(&rig.operator, workload, "kv/common"));
     let delivers = |host: &EuHost, app: &App| {

@@ -14,6 +14,7 @@ mod suite;
 #[macro_use]
 mod support;
 
+mod certificates;
 mod chart_unchanged;
 mod cluster_configs;
 mod cluster_key;
@@ -36,6 +37,7 @@ mod restarts;
 mod rotation;
 mod servers;
 mod stand_ins;
+mod templates;
 mod validation;
 mod webhook;
 mod workloads;

@@ -315,11 +315,15 @@ fn other_injectors_and_kinds_move_in_batches_and_a_slow_one_times_out() {
     let injector = json!({
         "vault.hashicorp.com/agent-inject": "true",
         "vault.hashicorp.com/agent-inject-template-pw": format!(r#"{{{{ with secret "{written}" }}}}{{{{ .Data.data.PW }}}}{{{{ end }}}}"#),
+        "vault.hashicorp.com/agent-inject-secret-all": written,
+        "vault.hashicorp.com/agent-inject-file-all": "conf/all.txt",
+        "vault.hashicorp.com/agent-inject-perms-all": "0440",
+        "vault.hashicorp.com/secret-volume-path-all": "/etc/app",
     });
     let reader = plain(
         &team,
         "DaemonSet",
-        json!({ "containers": [script("app", "sha256sum < /vault/secrets/pw; exec sleep inf")] }),
+        json!({ "containers": [script("app", "sha256sum < /vault/secrets/pw; stat -Lc %a /etc/app/conf/all.txt; cut -d[ -f1 /etc/app/conf/all.txt; exec sleep inf")] }),
     );
     team.create(&merged(
         reader,
@@ -341,7 +345,14 @@ fn other_injectors_and_kinds_move_in_batches_and_a_slow_one_times_out() {
         "Protected:\n  DaemonSet",
         "since no pod has run:\n  CronJob"
     );
-    team.wait_for_log("daemonset/daemonset -c app", &team.proof());
+    team.wait_for_log(
+        "daemonset/daemonset -c app",
+        &format!("{}440\ndata: map\nmetadata: map\n", team.proof()),
+    );
+    assert_has!(
+        run("cat git/*/cloudtasersecret-vault-daemonset-daemonset.yaml"),
+        ".Data.data.PW"
+    );
     assert!(
         !team
             .get("daemonset daemonset")

@@ -324,7 +324,7 @@ fn what_runs_to_completion_is_not_rotated_unless_it_asks() {
     assert_eq!(rotations("Never", asked), ["none", "none", "signal"]);
 }
 
-const NGINX_FILES: &str = r#"
+pub const NGINX_FILES: &str = r#"
 mkdir -p var/log/nginx && rm -rf usr/lib/postgresql
 cat > etc/nginx/nginx.conf <<'END'
 pid /dev/shm/pid; error_log stderr; daemon off; events {}

@@ -33,7 +33,11 @@ async fn log_in_and_read(
         refusal_for_error: direct::fault,
     };
     let read = reader
-        .read(&[Login::new(token.clone(), None, selection.all_paths())])
+        .read(&[Login::new(
+            token.clone(),
+            None,
+            selection.all_spellings().concat(),
+        )])
         .await;
 
     let has_leases = read.as_ref().is_ok_and(|read| !read.leases.is_empty());

@@ -3,6 +3,7 @@
 //! Its tickets never leave the process, so they are not sealed. Each use of the store has a client of its own, so no
 //! buffer that once held a value stays in memory.
 
+mod call;
 mod delivery;
 mod leases;
 mod session;
@@ -39,6 +40,7 @@ impl DirectTransport for StoreTransport {
             Purpose::Start | Purpose::Reread | Purpose::Replace => {
                 delivery::read(&session).map(Outcome::Delivery)
             }
+            Purpose::Call => call::make(&session).map(Outcome::CallReply),
             Purpose::Watch => self.watcher.wait_for_change(&session).map(Outcome::Notice),
             Purpose::Renew | Purpose::RenewToTheEnd => leases::renew(&session).map(Outcome::Notice),
             Purpose::Revoke => leases::revoke(&session).map(Outcome::Notice),

@@ -4,24 +4,30 @@ use std::collections::BTreeSet;
 
 use cloudtaser_protocol::launch::Rotation;
 use cloudtaser_protocol::stand_ins::{Source, StandIns, Use};
+use cloudtaser_protocol::wire::variable::Form;
 use cloudtaser_protocol::wire::{Delivery, Variable};
 
 use crate::failure::Failure;
 
-/// The paths that are read again. The values of the other kind are kept.
+/// What is fetched again. All else is kept.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum PathKind {
+pub enum Refresh {
+    /// With the static roles.
     KeyValue,
-    /// Reading these mints new credentials.
+    /// Reading these paths mints new credentials.
     NonKeyValue,
+    /// Only one of them.
+    Certificate,
 }
 
-impl PathKind {
-    pub fn of(variable: &Variable) -> Self {
-        if variable.is_dynamic {
-            Self::NonKeyValue
-        } else {
-            Self::KeyValue
+impl Refresh {
+    /// Returns nothing for what a template gave.
+    pub fn of(variable: &Variable) -> Option<Self> {
+        match variable.form() {
+            Form::Value | Form::Document if variable.is_dynamic => Some(Self::NonKeyValue),
+            Form::Value | Form::Document => Some(Self::KeyValue),
+            Form::Certificate => Some(Self::Certificate),
+            Form::Rendered => None,
         }
     }
 }
@@ -35,6 +41,13 @@ pub enum Output {
         path: String,
         field: String,
     },
+    /// What the template of a stand-in's key gave.
+    Rendered {
+        stand_in: String,
+        key: String,
+    },
+    /// A document or a certificate. The app only sees what templates make of it.
+    ForTemplates(String),
 }
 
 /// What changed values mean for the app.
@@ -48,27 +61,39 @@ pub struct Impact {
 impl Output {
     pub fn name(&self) -> &str {
         match self {
-            Self::Variable(name) | Self::File(name) | Self::Field { field: name, .. } => name,
+            Self::Variable(name)
+            | Self::File(name)
+            | Self::Field { field: name, .. }
+            | Self::Rendered { key: name, .. }
+            | Self::ForTemplates(name) => name,
         }
     }
 
     pub fn is_read_by(&self, source: &Source) -> bool {
         match self {
             Self::Field { path, field } => source.reads(path, field),
-            Self::Variable(_) | Self::File(_) => false,
+            Self::Rendered { stand_in, key } => {
+                source.stand_in == *stand_in && source.entries.iter().any(|entry| entry.key == *key)
+            }
+            Self::Variable(_) | Self::File(_) | Self::ForTemplates(_) => false,
         }
     }
 
     pub fn of(variable: &Variable) -> Self {
-        if !variable.field_of.is_empty() {
-            Self::Field {
-                path: variable.field_of.clone(),
-                field: variable.name.clone(),
-            }
-        } else if variable.is_file {
-            Self::File(variable.name.clone())
-        } else {
-            Self::Variable(variable.name.clone())
+        let name = variable.name.clone();
+        let owner = variable.field_of.clone();
+        match variable.form() {
+            Form::Document | Form::Certificate => Self::ForTemplates(name),
+            Form::Rendered => Self::Rendered {
+                stand_in: owner,
+                key: name,
+            },
+            Form::Value if !owner.is_empty() => Self::Field {
+                path: owner,
+                field: name,
+            },
+            Form::Value if variable.is_file => Self::File(name),
+            Form::Value => Self::Variable(name),
         }
     }
 }
@@ -85,13 +110,20 @@ pub enum Response {
     WriteFilesAndSignalWithOldVariables,
 }
 
-/// Returns a whole set: the values and the ticket that were read, with the old ones of the other kind.
-pub fn merge(old: &Delivery, fresh: Delivery, read: PathKind) -> Result<Delivery, Failure> {
-    let kept = old
-        .variables
-        .iter()
-        .filter(|variable| PathKind::of(variable) != read);
-    let variables = Vec::from_iter(kept.cloned().chain(fresh.variables));
+/// Returns a whole set: the values and the ticket that were read, with the old ones of the other kinds.
+pub fn merge(old: &Delivery, fresh: Delivery, read: Refresh) -> Result<Delivery, Failure> {
+    let is_replaced = |variable: &Variable| {
+        let is_another_certificate = read == Refresh::Certificate
+            && fresh.variables.iter().all(|new| new.name != variable.name);
+        Refresh::of(variable) == Some(read) && !is_another_certificate
+    };
+    let mut variables = Vec::from_iter(
+        old.variables
+            .iter()
+            .filter(|variable| !is_replaced(variable))
+            .cloned(),
+    );
+    variables.extend(fresh.variables);
     let mut outputs = BTreeSet::new();
     for variable in &variables {
         if !outputs.insert(Output::of(variable)) {
@@ -101,19 +133,19 @@ pub fn merge(old: &Delivery, fresh: Delivery, read: PathKind) -> Result<Delivery
             ));
         }
     }
-    Ok(match read {
-        PathKind::KeyValue => Delivery {
-            variables,
-            watch_ticket: fresh.watch_ticket,
-            lease_ticket: old.lease_ticket.clone(),
-            ..Delivery::default()
+    Ok(Delivery {
+        variables,
+        watch_ticket: if read == Refresh::KeyValue {
+            fresh.watch_ticket
+        } else {
+            old.watch_ticket.clone()
         },
-        PathKind::NonKeyValue => Delivery {
-            variables,
-            watch_ticket: old.watch_ticket.clone(),
-            lease_ticket: fresh.lease_ticket,
-            ..Delivery::default()
+        lease_ticket: if read == Refresh::NonKeyValue {
+            fresh.lease_ticket
+        } else {
+            old.lease_ticket.clone()
         },
+        ..Delivery::default()
     })
 }
 
@@ -129,6 +161,7 @@ fn outputs_with_values(variables: &[Variable]) -> BTreeSet<(Output, &[u8])> {
     variables
         .iter()
         .map(|variable| (Output::of(variable), variable.expose()))
+        .filter(|(output, _)| !matches!(output, Output::ForTemplates(_)))
         .collect()
 }
 
@@ -136,13 +169,13 @@ fn outputs_with_values(variables: &[Variable]) -> BTreeSet<(Output, &[u8])> {
 /// its own.
 pub fn impact_of(
     changed: &BTreeSet<Output>,
-    read: PathKind,
+    read: Refresh,
     rotation: Rotation,
     stand_ins: &StandIns,
 ) -> Option<Impact> {
     let mut impacts = Vec::new();
     for output in changed {
-        if !matches!(output, Output::Field { .. }) {
+        if matches!(output, Output::Variable(_) | Output::File(_)) {
             impacts.push(Impact {
                 rotation,
                 has_variables: matches!(output, Output::Variable(_)),
@@ -155,7 +188,7 @@ pub fn impact_of(
     } in stand_ins.uses()
     {
         // Its path is only watched because another stand-in's is.
-        let is_ignored = source.rotation == Rotation::None && read == PathKind::KeyValue;
+        let is_ignored = source.rotation == Rotation::None && read == Refresh::KeyValue;
         if !is_ignored && changed.iter().any(|output| output.is_read_by(source)) {
             impacts.push(Impact {
                 rotation: source.rotation,
@@ -178,7 +211,7 @@ pub fn without_restarting_changes(
 ) -> Delivery {
     let needs_restart = |variable: &Variable| {
         let changed = BTreeSet::from([Output::of(variable)]);
-        impact_of(&changed, PathKind::KeyValue, rotation, stand_ins)
+        impact_of(&changed, Refresh::KeyValue, rotation, stand_ins)
             .is_some_and(|impact| impact.rotation == Rotation::Restart)
     };
     new.variables.retain(|variable| !needs_restart(variable));
@@ -193,7 +226,7 @@ pub fn without_restarting_changes(
 
 pub fn choose_response(
     impact: Option<Impact>,
-    read: PathKind,
+    read: Refresh,
     may_leave_to_another_pod: bool,
 ) -> Response {
     let Some(Impact {
@@ -204,7 +237,7 @@ pub fn choose_response(
         return Response::Nothing;
     };
     // Whatever the setting, the app must not be left with credentials that are about to lapse.
-    let has_credentials_in_variables = read == PathKind::NonKeyValue && has_variables;
+    let has_credentials_in_variables = read != Refresh::KeyValue && has_variables;
     let needs_restart = rotation == Rotation::Restart || has_credentials_in_variables;
 
     if needs_restart && may_leave_to_another_pod {
@@ -257,7 +290,7 @@ mod tests {
             &[("A", "1"), ("GONE", "1"), ("/a", "1"), ("DB", "1")],
         );
         let fresh = delivery("new", &[("A", "1"), ("/a", "2")]);
-        let new = merge(&old, fresh, PathKind::KeyValue).unwrap();
+        let new = merge(&old, fresh, Refresh::KeyValue).unwrap();
         assert_eq!(new.watch_ticket, secret("new"));
         assert_eq!(new.lease_ticket, secret("old"));
         assert_eq!(
@@ -265,7 +298,7 @@ mod tests {
             [Output::Variable("GONE".into()), Output::File("/a".into())]
         );
 
-        let new = merge(&old, delivery("new", &[("DB", "2")]), PathKind::NonKeyValue).unwrap();
+        let new = merge(&old, delivery("new", &[("DB", "2")]), Refresh::NonKeyValue).unwrap();
         assert_eq!(new.watch_ticket, secret("old"));
         assert_eq!(new.lease_ticket, secret("new"));
         assert_eq!(
@@ -299,7 +332,7 @@ mod tests {
             );
             choose_response(impact, read, false)
         };
-        use PathKind::{KeyValue, NonKeyValue};
+        use Refresh::{KeyValue, NonKeyValue};
         assert_eq!(response_to(&["seed"], KeyValue), Response::Nothing);
         assert_eq!(
             response_to(&["seed", "tls"], KeyValue),
@@ -336,12 +369,12 @@ mod tests {
     fn a_new_field_cannot_take_a_kept_name() {
         let old = delivery("old", &[("A", "1")]);
         let fresh = delivery("new", &[("A", "2")]);
-        assert!(merge(&old, fresh, PathKind::NonKeyValue).is_err());
+        assert!(merge(&old, fresh, Refresh::NonKeyValue).is_err());
     }
 
     #[test]
     fn the_response_follows_the_setting_except_for_credentials_in_variables() {
-        use PathKind::{KeyValue, NonKeyValue};
+        use Refresh::{KeyValue, NonKeyValue};
         let nothing = &BTreeSet::new();
         let file = &BTreeSet::from([Output::File("/a".into())]);
         let variable = &BTreeSet::from([Output::Variable("A".into())]);

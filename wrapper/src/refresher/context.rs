@@ -10,6 +10,7 @@ use cloudtaser_protocol::wire::Delivery;
 use tracing::debug;
 
 use crate::app::App;
+use crate::certificates::Issuance;
 use crate::failure::Failure;
 use crate::log::log;
 use crate::orders::OrderSender;
@@ -24,6 +25,8 @@ pub struct Context {
     pub app: App,
     pub orders: OrderSender,
     pub pod: PodFacts,
+    /// As they were at the start.
+    pub first_certificates: Vec<Issuance>,
     /// Whether the app holds old values, which only a pod in this one's place will have anew.
     pub is_outdated: AtomicBool,
     /// Whether a thread is asking the cluster for that pod.
@@ -56,7 +59,10 @@ impl Context {
     pub fn new(setup: Setup, fetched: &FetchedApp, orders: OrderSender) -> Result<Self, Failure> {
         let delivery = &fetched.delivery;
         let has_a_ticket = delivery.watch_ticket.is_some() || delivery.lease_ticket.is_some();
-        let held = if has_a_ticket || !setup.settings.followed_folders().is_empty() {
+        let held = if has_a_ticket
+            || !fetched.certificates.is_empty()
+            || !setup.settings.followed_folders().is_empty()
+        {
             Some(Held {
                 delivery: LockedMessage::new(delivery)?,
                 earlier_lease_ticket: None,
@@ -76,6 +82,7 @@ impl Context {
                 other_paths: vouched.other_paths.clone(),
                 grace: Duration::from_secs(vouched.grace_seconds.into()),
             },
+            first_certificates: fetched.certificates.clone(),
             is_outdated: AtomicBool::new(false),
             is_asking_for_replacement: AtomicBool::new(false),
             held: Mutex::new(held),

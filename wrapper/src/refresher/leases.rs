@@ -15,7 +15,7 @@ use cloudtaser_protocol::{Reason, Secret};
 use fastrand::Rng;
 use tracing::debug;
 
-use super::changes::{Output, PathKind, impact_of};
+use super::changes::{Output, Refresh, impact_of};
 use super::context::Context;
 use super::pauses::{self, Attempts};
 use super::reports;
@@ -126,7 +126,7 @@ impl LeaseHolder<'_> {
         // This fails once the app has ended, which ends the thread and so the retries.
         run_and_wipe_stack(|| self.context.open_delivery().map(drop))?;
         let outcome = run_and_wipe_stack(|| {
-            update::read_and_apply(self.context, PathKind::NonKeyValue, None, place)
+            update::read_and_apply(self.context, Refresh::NonKeyValue, None, place)
         });
         Ok(match outcome {
             Ok(Updated::Applied) => Event::Replaced,
@@ -156,7 +156,7 @@ impl LeaseHolder<'_> {
         let settings = &self.context.settings;
         let impact = impact_of(
             &credentials.map(Output::of).collect(),
-            PathKind::NonKeyValue,
+            Refresh::NonKeyValue,
             settings.rotation,
             &settings.stand_ins,
         );

@@ -1,6 +1,7 @@
-//! Keeps the app's secrets up to date while it runs. One thread watches the KV paths and one holds the leases. Neither
-//! ever stops the app over a fault: the app is disturbed only once a whole new set of values is at hand.
+//! Keeps the app's secrets up to date while it runs. One thread watches the KV paths, one holds the leases, and one
+//! renews each certificate. None ever stops the app over a fault: the app is disturbed only once a whole new set of values is at hand.
 
+mod certificates;
 mod changes;
 mod context;
 mod leases;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 use cloudtaser_protocol::wire::Delivery;
 use tracing::debug;
 
+pub use self::certificates::certificates_need_a_restart;
 use self::context::Context;
 use crate::failure::Failure;
 use crate::orders::OrderSender;
@@ -32,7 +34,7 @@ impl SecretRefresher {
         Ok(Self { context })
     }
 
-    /// Starts the threads for which the delivery has a ticket.
+    /// Starts the threads for which the delivery has a ticket or a certificate.
     pub fn start(&self) {
         let delivery = match self.context.open_delivery() {
             Ok(delivery) => delivery,
@@ -46,6 +48,10 @@ impl SecretRefresher {
         }
         if delivery.lease_ticket.is_some() {
             self.context.spawn(leases::run);
+        }
+        for issuance in self.context.first_certificates.iter().cloned() {
+            self.context
+                .spawn(move |context| certificates::run(context, issuance));
         }
         if !self.context.settings.followed_folders().is_empty() {
             self.context.spawn(projected::run);

@@ -1,4 +1,4 @@
-//! Reads one kind of path again, and hands the app what has changed. Callers run this under `run_and_wipe_stack`.
+//! Reads one kind of path again, or takes a new certificate, and hands the app what has changed. Callers run this under `run_and_wipe_stack`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,13 +12,15 @@ use cloudtaser_protocol::wire::report::Kind;
 use cloudtaser_protocol::{Reason, Refusal, Secret};
 use tracing::debug;
 
-use super::changes::{self, Output, PathKind, Response};
+use super::changes::{self, Output, Refresh, Response};
 use super::context::{Context, Held, app_has_ended};
 use super::{pod_replacement, reports, revocation};
 use crate::app::Environment;
 use crate::failure::Failure;
 use crate::orders::{AfterStop, AppChange, Order};
 use crate::secrets::{LockedMessage, Origin, Place};
+use crate::settings::Settings;
+use crate::templates::{self, Unrendered};
 
 /// How much of the list of changed names goes into the log and the Event.
 const MAX_NAMES_BYTES: usize = 400;
@@ -30,14 +32,15 @@ pub enum Updated {
 
 pub fn read_and_apply(
     context: &Arc<Context>,
-    read: PathKind,
+    read: Refresh,
     watch_ticket: Option<Secret>,
     restart_place: RestartPlace,
 ) -> Result<Updated, Refusal> {
     let kept = names_to_keep(context, read).map_err(Failure::into_refusal)?;
-    let purpose = match read {
-        PathKind::KeyValue => Purpose::Reread,
-        PathKind::NonKeyValue => Purpose::Replace,
+    let purpose = if read == Refresh::KeyValue {
+        Purpose::Reread
+    } else {
+        Purpose::Replace
     };
     let session = context.remote.open()?;
     let fresh = context.remote.fetch(session, purpose, watch_ticket, kept)?;
@@ -53,31 +56,39 @@ pub fn read_and_apply(
     outcome.map_err(Failure::into_refusal)
 }
 
-fn names_to_keep(context: &Context, read: PathKind) -> Result<Vec<String>, Failure> {
+fn names_to_keep(context: &Context, read: Refresh) -> Result<Vec<String>, Failure> {
     let variables = context.open_delivery()?.variables.into_iter();
     let kept =
-        variables.filter(|variable| PathKind::of(variable) != read && variable.field_of.is_empty());
+        variables.filter(|variable| Refresh::of(variable) != Some(read) && variable.is_annotated());
     Ok(kept.map(|variable| variable.name).collect())
 }
 
-/// Holds the lock to the end, so that the other thread's newer order cannot reach the app before this one.
-fn apply(
+/// Holds the lock to the end, so that another thread's newer order cannot reach the app before this one.
+pub fn apply(
     context: &Arc<Context>,
     fresh: Delivery,
-    read: PathKind,
+    read: Refresh,
     restart_place: RestartPlace,
 ) -> Result<Updated, Failure> {
     let mut guard = context.lock_held();
     let held = guard.as_mut().ok_or_else(app_has_ended)?;
     let old = held.delivery.open()?;
     let mut new = changes::merge(&old, fresh, read).map_err(as_unusable_field)?;
+    render_again(&context.settings, &mut new, read)?;
     check_app_could_start(context, &new).map_err(as_unusable_field)?;
 
     let mut changed = changes::changed_outputs(&old.variables, &new.variables);
     let may_leave_to_another_pod =
         context.pod.is_replaceable && restart_place == RestartPlace::AnotherPodIfPossible;
     let settings = &context.settings;
-    let impact = changes::impact_of(&changed, read, settings.rotation, &settings.stand_ins);
+    let mut impact = changes::impact_of(&changed, read, settings.rotation, &settings.stand_ins);
+    // A restart would run a Job a second time, so its variables keep their certificate.
+    if read == Refresh::Certificate
+        && context.pod.runs_once
+        && let Some(impact) = &mut impact
+    {
+        impact.has_variables = false;
+    }
     let mut response = changes::choose_response(impact, read, may_leave_to_another_pod);
     debug!(
         ?read,
@@ -89,7 +100,7 @@ fn apply(
     let mut updated = Updated::Applied;
     if response == Response::AskForAnotherPod {
         pod_replacement::ask(context, describe_change(&changed));
-        if read == PathKind::NonKeyValue {
+        if read != Refresh::KeyValue {
             return Ok(Updated::LeftToAnotherPod);
         }
         // The app keeps those values. The wait may be long, so the others, such as a certificate, still follow the store.
@@ -105,7 +116,7 @@ fn apply(
     let new_held = LockedMessage::new(&new)?;
     let app_change = prepare_app_change(context, response, &new, &changed)?;
     held.delivery = new_held;
-    if read == PathKind::NonKeyValue {
+    if read == Refresh::NonKeyValue {
         retire_lease(context, held, old.lease_ticket.as_ref());
     }
     if response == Response::RestartApp {
@@ -116,6 +127,38 @@ fn apply(
         context.orders.send(Order::Change(change));
     }
     Ok(updated)
+}
+
+/// Only the templates that use what is new are rendered. Any other may be held back for this pod's replacement.
+fn render_again(settings: &Settings, new: &mut Delivery, read: Refresh) -> Result<(), Refusal> {
+    let mut due = BTreeSet::new();
+    for key in settings.templates.all() {
+        let needs = key.template.needs();
+        let non_key_value = templates::documents_of(key, new)
+            .filter(|document| document.is_dynamic)
+            .count();
+        let is_due = match read {
+            Refresh::KeyValue => non_key_value < needs.reads.len(),
+            Refresh::NonKeyValue => non_key_value > 0,
+            Refresh::Certificate => !needs.issues.is_empty(),
+        };
+        if is_due {
+            due.insert((&key.stand_in, &key.key));
+        }
+    }
+    match templates::render(settings, new, |key| {
+        due.contains(&(&key.stand_in, &key.key))
+    }) {
+        Ok(()) => Ok(()),
+        Err(Unrendered::Refused(refusal)) => Err(refusal),
+        Err(Unrendered::NeedsCertificate(call)) => Err(Reason::FieldUnusable.refuse(
+            format!(
+                "a template now asks {} for a certificate that it did not at the start",
+                call.path
+            ),
+            "Restart the pod.",
+        )),
+    }
 }
 
 /// Whatever would stop the app from starting with these values shows now, while it still runs.

@@ -11,7 +11,7 @@ use cloudtaser_protocol::Secret;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use fastrand::Rng;
 
-use super::changes::PathKind;
+use super::changes::Refresh;
 use super::context::Context;
 use super::{pauses, reports, update};
 use crate::failure::Failure;
@@ -83,7 +83,7 @@ impl Watcher<'_> {
         let outcome = run_and_wipe_stack(|| {
             update::read_and_apply(
                 self.context,
-                PathKind::KeyValue,
+                Refresh::KeyValue,
                 self.notice_ticket.clone(),
                 RestartPlace::AnotherPodIfPossible,
             )

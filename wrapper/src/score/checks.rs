@@ -10,6 +10,7 @@ use std::path::Path;
 use cloudtaser_protocol::launch::SETTING_PREFIX;
 use cloudtaser_protocol::machine::confidential_vm;
 use cloudtaser_protocol::score::Outcome;
+use cloudtaser_protocol::wire::variable::Form;
 use cloudtaser_protocol::wire::{Delivery, Protection, Vouched};
 use rustix::process::{DumpableBehavior, dumpable_behavior};
 
@@ -136,7 +137,12 @@ fn check_agent(agent: Protection) -> Findings {
 /// A value that the container's own variables repeat has been in etcd, and is in the wrapper's `/proc/PID/environ`.
 fn check_own_environment(delivery: &Delivery) -> Finding {
     let mut names_by_value = BTreeMap::new();
-    for variable in &delivery.variables {
+    // A template may repeat one of the container's variables.
+    for variable in delivery
+        .variables
+        .iter()
+        .filter(|variable| variable.form() == Form::Value)
+    {
         names_by_value.insert(variable.expose(), variable.name.as_str());
     }
     for (name, value) in std::env::vars_os() {

@@ -11,6 +11,7 @@ use std::time::Duration;
 use cloudtaser_protocol::launch::{self, Rotation, SETTING_PREFIX};
 use cloudtaser_protocol::stand_ins::{Mount, Part, StandIns, clean_sub_path};
 use cloudtaser_protocol::{FileMapping, Invalid, RoleName, Selection, signals};
+use cloudtaser_template::KeyTemplates;
 
 pub use self::references::References;
 use self::variables::SettingVariables;
@@ -32,6 +33,7 @@ Settings are variables that start with CLOUDTASER_WRAPPER_:
   ENV_MAP           field=NAME or PATH#field=NAME, with commas between them [default: every field]
   FILES             PATH#field=/folder/name[:MODE][:base64][:newline], with commas between them
   STAND_INS         With --with-stand-ins first: what admission has made of references to stand-ins
+  OF_POD_<FACT>     What the template function `pod` gives for NAME, NAMESPACE, SERVICE_ACCOUNT, IP or IPS
   RUN_FOLDER        A tmpfs folder, for the files' contents and the socket of --declared
   ROTATION          restart, signal or none [default: none]
   ROTATION_SIGNAL   [default: HUP]
@@ -59,6 +61,9 @@ pub struct Settings {
     pub container: String,
     pub selection: Selection,
     pub stand_ins: StandIns,
+    pub templates: KeyTemplates,
+    /// For the template function `pod`.
+    pub pod_facts: BTreeMap<String, String>,
     /// The `subPath` of each of the stand-ins' mounts, which is empty for a whole volume.
     pub sub_paths: Vec<String>,
     pub role: Option<RoleName>,
@@ -97,6 +102,8 @@ impl Settings {
         let has_stand_ins = stand_ins.is_some();
         let mut stand_ins = stand_ins.unwrap_or_default();
         let sub_paths = take_sub_paths(&mut given, &mut stand_ins)?;
+        let templates = KeyTemplates::of(&stand_ins)?;
+        let pod_facts = take_pod_facts(&mut given);
         let paths = given.take_required_if(!has_files && !has_stand_ins, launch::SECRET_PATHS);
         let needs_run_folder = has_files || has_commands || !stand_ins.mounts.is_empty();
         let run_folder = given.take_required_if(needs_run_folder, launch::RUN_FOLDER);
@@ -122,6 +129,11 @@ impl Settings {
                 "with {SETTING_PREFIX}EXEC_MODE no wrapper stays for ROTATION or DECLARED_. Unset those"
             )));
         }
+        if exec_mode && templates.has_certificates() {
+            return Err(Failure::new(format!(
+                "with {SETTING_PREFIX}EXEC_MODE no wrapper stays to renew a certificate. Unset it"
+            )));
+        }
         given.check_all_taken()?;
 
         Ok(Self {
@@ -129,8 +141,10 @@ impl Settings {
             cluster_key_file: cluster_key_file?.into(),
             token_file: token_file?.into(),
             container: container?,
-            selection: parse_selection(&paths?, &env_map, &files, &stand_ins)?,
+            selection: templates.select(&stand_ins, parse_annotated(&paths?, &env_map, &files)?)?,
             stand_ins,
+            templates,
+            pod_facts,
             sub_paths,
             role: role.as_deref().map(parse_role).transpose()?,
             store_address,
@@ -226,18 +240,21 @@ fn take_sub_paths(
     Ok(sub_paths)
 }
 
-fn parse_selection(
-    paths: &str,
-    env_map: &str,
-    files: &str,
-    stand_ins: &StandIns,
-) -> Result<Selection, Invalid> {
-    let annotated = if [paths, env_map, files] == ["", "", ""] {
-        Selection::default()
-    } else {
-        Selection::parse(paths, env_map, files)?
-    };
-    annotated.with_wanted_fields(stand_ins.wanted_fields())
+fn take_pod_facts(given: &mut SettingVariables) -> BTreeMap<String, String> {
+    let mut facts = BTreeMap::new();
+    for (name, _field) in launch::POD_FACTS {
+        if let Some(fact) = given.take(&format!("{}{name}", launch::POD_FACT)) {
+            facts.insert(name.to_owned(), fact);
+        }
+    }
+    facts
+}
+
+fn parse_annotated(paths: &str, env_map: &str, files: &str) -> Result<Selection, Invalid> {
+    if [paths, env_map, files] == ["", "", ""] {
+        return Ok(Selection::default());
+    }
+    Selection::parse(paths, env_map, files)
 }
 
 fn is_images_entrypoint(setting: Option<String>) -> Result<bool, Failure> {

@@ -192,7 +192,7 @@ impl SecretValues {
     fn annotated_in(delivery: &Delivery) -> Self {
         let mut values = Self::default();
         for variable in &delivery.variables {
-            if !variable.is_file && variable.field_of.is_empty() {
+            if !variable.is_file && variable.is_annotated() {
                 let value = SecretValue {
                     bytes: variable.expose().to_vec(),
                     in_arguments: InArguments::Refused,

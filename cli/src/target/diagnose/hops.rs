@@ -266,6 +266,7 @@ fn is_about_one_request(reason: Reason) -> bool {
             | Reason::PathDeleted
             | Reason::FieldMissing
             | Reason::FieldAmbiguous
+            | Reason::CertificateRefused
             | Reason::StaleRead
             | Reason::RevocationFailed
             | Reason::RevocationUnconfirmed

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use k8s_openapi::api::core::v1::{Container, EnvFromSource};
+use cloudtaser_kube_api::stand_in::CloudTaserSecret;
+use k8s_openapi::api::core::v1::{Container, EnvFromSource, Volume, VolumeMount};
+
+use crate::plan::FieldsByPath;
 
 #[derive(Default)]
 pub struct Change {
@@ -13,6 +16,18 @@ pub struct Change {
     pub replaced_folders: BTreeSet<String>,
     /// Those without a value are removed.
     pub annotations: BTreeMap<String, Option<String>>,
+    pub templated_files: Option<TemplatedFiles>,
+}
+
+/// What takes the place of the Vault injector.
+pub struct TemplatedFiles {
+    /// No Secret is behind it.
+    pub stand_in: CloudTaserSecret,
+    /// They are added to the pod.
+    pub volumes: Vec<Volume>,
+    /// These two are for the plan.
+    pub store_fields: FieldsByPath,
+    pub uses: Vec<String>,
 }
 
 #[derive(Default)]
@@ -25,6 +40,7 @@ pub struct ContainerChange {
     pub dropped_references: Vec<String>,
     pub removed_variables: BTreeSet<String>,
     pub removed_mounts: BTreeSet<String>,
+    pub added_mounts: Vec<VolumeMount>,
     /// What is left of `envFrom`, if it changes. A patch has to replace that list, which has no key to merge by.
     pub remaining_env_from: Option<Vec<EnvFromSource>>,
 }

@@ -29,7 +29,13 @@ pub fn write(folder: &Path, groups: &[Group]) -> Result<()> {
         let namespace = group.namespace.as_str();
         let folder = folder.join(namespace);
         let component = components.entry(namespace).or_default();
-        for stand_in in group.stand_ins.iter().chain(&group.existing) {
+        let of_patches = group.moves.iter().filter_map(Move::own_stand_in);
+        for stand_in in group
+            .stand_ins
+            .iter()
+            .chain(&group.existing)
+            .chain(of_patches)
+        {
             let file = format!("cloudtasersecret-{}.yaml", stand_in.name_any());
             let mut stand_in = stand_in.clone();
             stand_in.metadata.namespace = Some(namespace.into());

@@ -9,6 +9,7 @@ use cloudtaser_kube_api::stand_in::CloudTaserSecret;
 use cloudtaser_kube_api::{call, is_enrolled, secret_references};
 use cloudtaser_protocol::Label;
 use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 use tracing::debug;
 
 use super::change::Change;
@@ -41,6 +42,13 @@ pub struct Move {
     pub workload: Workload,
     /// Without one, stand-ins serve it all.
     pub patch: Option<Change>,
+}
+
+impl Move {
+    /// The stand-in that only this workload's patch refers to.
+    pub fn own_stand_in(&self) -> Option<&CloudTaserSecret> {
+        Some(&self.patch.as_ref()?.templated_files.as_ref()?.stand_in)
+    }
 }
 
 /// A workload that has moved already goes straight into `outcome`.
@@ -283,6 +291,20 @@ impl Finder<'_> {
             && live.store_fields == planned.store_fields
             && live.service_account == planned.service_account;
         ensure!(is_covered, "it has changed {CHANGED_SINCE}");
+        if let Some(files) = &change.templated_files {
+            let name = files.stand_in.name_any();
+            ensure!(
+                self.existing
+                    .get(&name)
+                    .is_none_or(|existing| existing.spec == files.stand_in.spec),
+                "the stand-in {name} exists, and has other templates. Delete it"
+            );
+            let secrets = self.cluster.api_in::<Secret>(self.namespace.as_str());
+            ensure!(
+                call(secrets.get_metadata_opt(&name)).await?.is_none(),
+                "its stand-in would be named {name}, as a Secret is. Rename that Secret"
+            );
+        }
         Ok(change)
     }
 }

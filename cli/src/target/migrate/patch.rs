@@ -23,11 +23,15 @@ pub fn for_workload(workload: &Workload, change: &Change) -> Value {
         "containers",
         for_containers(&pod.containers, change),
     );
-    insert_list(
-        &mut spec,
-        "volumes",
-        deletions("name", &change.removed_volumes),
+    let mut volumes = deletions("name", &change.removed_volumes);
+    volumes.extend(
+        change
+            .templated_files
+            .iter()
+            .flat_map(|files| &files.volumes)
+            .map(|volume| json!(volume)),
     );
+    insert_list(&mut spec, "volumes", volumes);
 
     let mut template = Map::new();
     template.insert(
@@ -69,11 +73,9 @@ fn for_container(name: &str, change: &ContainerChange) -> Option<Value> {
         };
         fields.insert("envFrom".into(), list);
     }
-    insert_list(
-        &mut fields,
-        "volumeMounts",
-        deletions("mountPath", &change.removed_mounts),
-    );
+    let mut mounts = deletions("mountPath", &change.removed_mounts);
+    mounts.extend(change.added_mounts.iter().map(|mount| json!(mount)));
+    insert_list(&mut fields, "volumeMounts", mounts);
     if fields.is_empty() {
         return None;
     }

@@ -42,11 +42,20 @@ pub fn change_for(
 ) -> Result<Change> {
     check_can_be_patched(workload)?;
     let mut change = Change::default();
-    if patched == Patched::SecretsToo {
-        secret_uses::add_to_change(workload, objects, &mut change)?;
+    match patched {
+        Patched::OtherInjectors => {
+            vault_injector::stand_in::add_to_change(workload, objects, &mut change)?
+        }
+        Patched::SecretsToo => {
+            secret_uses::add_to_change(workload, objects, &mut change)?;
+            vault_injector::single_fields::add_to_change(workload, objects, &mut change)?;
+        }
     }
-    vault_injector::add_to_change(workload, objects, &mut change)?;
     bank_vaults::add_to_change(workload, objects, &mut change)?;
+    let needs_annotations = change.templated_files.is_none() || change.origins().next().is_some();
+    if !needs_annotations {
+        return Ok(change);
+    }
     for (key, value) in
         annotations::for_change(&workload.pod, &change, objects.default_config.as_ref())?
     {
@@ -57,7 +66,11 @@ pub fn change_for(
 
 /// The workload as the plan lists it.
 pub fn plan_entry(workload: &Workload, change: &Change) -> plan::Workload {
-    let mut store_fields = plan::FieldsByPath::new();
+    let of_templates = change
+        .templated_files
+        .as_ref()
+        .map(|files| files.store_fields.clone());
+    let mut store_fields = of_templates.unwrap_or_default();
     for origin in change.origins().filter(|origin| origin.secret.is_none()) {
         store_fields
             .entry(origin.path.clone())
@@ -110,6 +123,12 @@ fn describe_uses(change: &Change) -> Vec<String> {
             lines.push(plan::describe_use(container, output, source, &origin.field));
         }
     }
+    lines.extend(
+        change
+            .templated_files
+            .iter()
+            .flat_map(|files| files.uses.clone()),
+    );
     lines
 }
 
@@ -298,6 +317,87 @@ mod tests {
         );
         assert_eq!(annotations.get(TEMPLATE), Some(&Value::Null));
         assert!(obstacle(&annotated("key={{ .Data.data.key }}")).contains("more than one field"));
+    }
+
+    fn injected(annotations: Value, container: Value) -> Result<Change> {
+        let named = annotations.as_object().unwrap().iter();
+        let mut annotations = serde_json::Map::from_iter(
+            named.map(|(name, value)| (format!("openbao.org/{name}"), value.clone())),
+        );
+        annotations.insert("openbao.org/agent-inject".into(), "true".into());
+        change_for(
+            &deployment(annotations.into(), container),
+            &objects(),
+            Patched::OtherInjectors,
+        )
+    }
+
+    #[test]
+    fn the_vault_injectors_files_become_a_stand_in_and_volumes_at_the_same_places() {
+        let template =
+            r#"[[ with secret "kv/api" ]][[ .Data.data.a ]]:[[ .Data.data.b ]][[ end ]]"#;
+        let annotations = json!({
+            "agent-inject-secret-Db": "database/creds/web",
+            "agent-inject-template-api": template,
+            "agent-template-left-delim-api": "[[",
+            "agent-template-right-delim-api": "]]",
+            "agent-inject-file-api": "/conf/api.txt",
+            "agent-inject-perms-api": "0440",
+            "secret-volume-path-api": "/etc/app/",
+            "agent-pre-populate-only": "true",
+            "role": "web",
+        });
+        let change = injected(annotations, json!({})).unwrap();
+        assert!(change.annotations.values().all(Option::is_none));
+        let mounts = change.containers["app"].added_mounts.iter();
+        assert_eq!(
+            Vec::from_iter(mounts.map(|mount| mount.mount_path.as_str())),
+            ["/etc/app", "/vault/secrets"]
+        );
+        let files = change.templated_files.unwrap();
+        assert_eq!(
+            Vec::from_iter(
+                files
+                    .volumes
+                    .iter()
+                    .map(|volume| json!(volume)["secret"]["items"].take())
+            ),
+            [
+                json!([{ "key": "api", "path": "conf/api.txt", "mode": 0o440 }]),
+                json!([{ "key": "Db", "path": "db", "mode": 0o644 }])
+            ]
+        );
+        let spec = json!(files.stand_in.spec);
+        assert_eq!(
+            spec["keys"]["api"],
+            json!({ "template": template, "delimiters": ["[[", "]]"] })
+        );
+        assert_eq!(spec["rotation"], "none");
+        assert_eq!(
+            json!(files.store_fields),
+            json!({ "database/creds/web": [], "kv/data/api": ["a", "b"] })
+        );
+        assert!(files.uses[0].ends_with("dropped: role"));
+    }
+
+    #[test]
+    fn all_of_the_vault_injectors_that_has_no_counterpart_is_named() {
+        let obstacle = |annotations, container| {
+            format!("{:#}", injected(annotations, container).err().unwrap())
+        };
+        let both = obstacle(
+            json!({ "agent-inject-token": "true", "agent-inject-command-db": "reload" }),
+            json!({}),
+        );
+        assert!(
+            both.contains("agent-inject-token has no")
+                && both.contains("agent-inject-command-db has no"),
+            "{both}"
+        );
+
+        let reads_a_variable = json!({ "agent-inject-template-a": r#"{{ env "POD_IP" }}"# });
+        assert!(obstacle(reads_a_variable.clone(), json!({})).contains("from status.podIP"));
+        assert!(injected(reads_a_variable, json!({ "env": [{ "name": "POD_IP" }] })).is_ok());
     }
 
     #[test]

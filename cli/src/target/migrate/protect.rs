@@ -1,5 +1,6 @@
 //! `target protect`: moves a plan's workloads one at a time, and stops at the first that fails.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::time::{Duration, Instant};
@@ -9,11 +10,13 @@ use cloudtaser_host::output::say_json;
 use cloudtaser_host::{daemon, note};
 use cloudtaser_kube_api::annotations::{ENROL_LABEL, opts_in};
 use cloudtaser_kube_api::pod::is_ready;
+use cloudtaser_kube_api::secret_references;
 use cloudtaser_kube_api::{call, is_enrolled};
 use cloudtaser_protocol::Label;
 use cloudtaser_protocol::text::printable;
 use futures::FutureExt;
 use k8s_openapi::api::core::v1::Namespace;
+use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 use tokio::time::sleep;
@@ -179,15 +182,41 @@ async fn move_group(
     }
     let outcome = make_stand_ins_and_roll_out(cluster, pace, group, interrupted).await;
     if let Err(fault) = &outcome {
-        let removing = stand_ins::remove(cluster, namespace, &group.removable);
-        removing
+        let (unused, in_use) = sort_own_stand_ins(cluster, group).await;
+        stand_ins::remove(cluster, namespace, &(&group.removable | &unused))
             .await
             .with_context(|| format!("{fault:#}. Its stand-ins are still there"))?;
-        if !was_enrolled && is_known_to_be_unused(cluster, group).await {
+        if !was_enrolled && in_use.is_empty() && is_known_to_be_unused(cluster, group).await {
             set_enrolment_label(cluster, namespace, None).await?;
         }
     }
     outcome
+}
+
+/// Returns the names of the patches' own stand-ins: those that no workload refers to, and those that one may.
+async fn sort_own_stand_ins(
+    cluster: &Cluster,
+    group: &Group,
+) -> (BTreeSet<String>, BTreeSet<String>) {
+    let mut unused = BTreeSet::new();
+    let mut in_use = BTreeSet::new();
+    for step in &group.moves {
+        let Some(name) = step.own_stand_in().map(ResourceExt::name_any) else {
+            continue;
+        };
+        let workload = &step.workload;
+        match workload
+            .kind
+            .get(&cluster.client, &workload.namespace, &workload.name())
+            .await
+        {
+            Ok(live) if !secret_references::in_pod(&live.pod).contains(name.as_str()) => {
+                unused.insert(name)
+            }
+            Ok(_) | Err(_) => in_use.insert(name),
+        };
+    }
+    (unused, in_use)
 }
 
 async fn make_stand_ins_and_roll_out(
@@ -199,6 +228,8 @@ async fn make_stand_ins_and_roll_out(
     let namespace = group.namespace.as_str();
     wait_for_admission(cluster, namespace).await?;
     stand_ins::create(cluster, namespace, &group.stand_ins).await?;
+    let of_patches = Vec::from_iter(group.moves.iter().filter_map(Move::own_stand_in).cloned());
+    stand_ins::create(cluster, namespace, &of_patches).await?;
     for Move { workload, patch } in &group.moves {
         if patch.is_none()
             && let Some(refusal) = workload.pod_refusal(&cluster.client).await

@@ -147,6 +147,11 @@ impl Rollout<'_> {
     /// Whether a template or a pod with these annotations has had the edit.
     fn is_edited(&self, annotations: &BTreeMap<String, String>) -> bool {
         match self.edit {
+            // A stand-in needs no annotation, so only the Vault injector's own, which are gone, show the edit.
+            Edit::Patch(change) if change.templated_files.is_some() => change
+                .annotations
+                .iter()
+                .all(|(key, value)| annotations.get(key) == value.as_ref()),
             Edit::Patch(_) => opts_in(annotations),
             Edit::Restart(time) => annotations
                 .get(RESTARTED_AT)

@@ -108,7 +108,7 @@ fn split_into_actions(template: &str) -> Option<Actions<'_>> {
 }
 
 /// The injector adds `data/` after the mount. This guesses that the mount is the first segment, as it usually is.
-fn with_data_segment(path: &str) -> String {
+pub fn with_data_segment(path: &str) -> String {
     match path.split_once('/') {
         Some((mount, name)) if !path.contains("/data/") => format!("{mount}/data/{name}"),
         _ => path.to_owned(),

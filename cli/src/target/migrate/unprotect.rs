@@ -159,6 +159,11 @@ async fn check_secrets(
                     "Change that, so that it does not make the stand-in again.",
                 )
             }
+            (None, _) if stand_in.every_key().entries.iter().any(|entry| entry.template().is_some()) => Check::failed(
+                part,
+                "its stand-in has a template or a certificate, which cannot be compared with a Secret",
+                "Name the other stand-ins, and delete this one with kubectl once its pods have another source.",
+            ),
             (None, None) => Check::failed(
                 part,
                 "it does not exist",

@@ -114,6 +114,7 @@ impl ControlStream<'_> {
                     PortState::Joined {
                         store_fault: joined.store_fault,
                         draining: joined.draining,
+                        features: joined.features,
                     }
                 }
                 Some(Outcome::Refusal(refusal)) => PortState::Unusable(refusal),

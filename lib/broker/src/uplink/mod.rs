@@ -76,9 +76,12 @@ impl Uplink {
         _ = changes.wait_for(|state| state.status() != *known).await;
     }
 
-    /// Opens a stream to a Port that has accepted this cluster.
-    pub(crate) async fn open_stream(&self) -> Result<(PortRoute, Stream), Refusal> {
-        let (route, connection) = self.state.borrow().choose_route(Instant::now())?;
+    /// Opens a stream to a Port that has accepted this cluster, and has these features.
+    pub(crate) async fn open_stream(
+        &self,
+        features: &[String],
+    ) -> Result<(PortRoute, Stream), Refusal> {
+        let (route, connection) = self.state.borrow().choose_route(features, Instant::now())?;
         tracing::debug!(relay = %route.relay.address, port = %route.port, "chose a route to a Port");
         let stream = open_port_stream(&connection, route.port).await?;
         Ok((route, stream))

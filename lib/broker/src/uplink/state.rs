@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use cloudtaser_link::Carrier;
+use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::{PublicKey, Reason, Refusal, Relay, RelayAddress, Roster};
 
 pub const CHECK_RELAY: &str = "Run `systemctl status cloudtaser-relay` on its host, and check that the cluster can reach it by UDP or TCP.";
@@ -37,6 +38,7 @@ pub enum PortState {
     Joined {
         store_fault: Option<Refusal>,
         draining: bool,
+        features: Vec<String>,
     },
     Unusable(Refusal),
 }
@@ -65,6 +67,7 @@ struct JoinedRoute<'a, C> {
     link: &'a LinkState<C>,
     port: PublicKey,
     store_fault: Option<&'a Refusal>,
+    features: &'a [String],
     /// The Port or the relay is shutting down, or the relay has left the roster.
     is_leaving: bool,
 }
@@ -91,13 +94,23 @@ impl<C: Clone> UplinkState<C> {
 
     /// Chooses at random among the routes with the least drawbacks. A Port without a working store is the last resort,
     /// and still better than none: it records the request, and tells the wrapper why it cannot deliver.
-    pub fn choose_route(&self, now: Instant) -> Result<(PortRoute, C), Refusal> {
-        let best = self
-            .joined_routes()
+    pub fn choose_route(
+        &self,
+        features: &[String],
+        now: Instant,
+    ) -> Result<(PortRoute, C), Refusal> {
+        let (able, outdated): (Vec<_>, Vec<_>) =
+            self.joined_routes().into_iter().partition(|route| {
+                features
+                    .iter()
+                    .all(|feature| route.features.contains(feature))
+            });
+        let best = able
             .into_iter()
             .min_by_key(|route| (route.drawbacks(now), fastrand::u32(..)));
         let Some(best) = best else {
-            return Err(self.why_no_port());
+            return Err(why_outdated(&outdated, &self.roster, features)
+                .unwrap_or_else(|| self.why_no_port()));
         };
         if best.drawbacks(now).is_busy {
             return Err(Refusal::busy(
@@ -198,6 +211,7 @@ impl<C: Clone> UplinkState<C> {
                 if let PortState::Joined {
                     store_fault,
                     draining,
+                    features,
                 } = state
                     && self.roster.ports.contains(port)
                 {
@@ -206,6 +220,7 @@ impl<C: Clone> UplinkState<C> {
                         link,
                         port: *port,
                         store_fault: store_fault.as_ref(),
+                        features,
                         is_leaving: *draining || is_relay_leaving,
                     });
                 }
@@ -273,6 +288,32 @@ impl<C: Clone> UplinkState<C> {
     }
 }
 
+/// Names the Ports that are there, and the first of the features that one of them lacks.
+fn why_outdated<C>(
+    routes: &[JoinedRoute<'_, C>],
+    roster: &Roster,
+    features: &[String],
+) -> Option<Refusal> {
+    let first = routes.first()?;
+    let lacking = features
+        .iter()
+        .find(|feature| !first.features.contains(feature))?;
+    let ports = BTreeSet::from_iter(routes.iter().map(|route| route.port.fingerprint()));
+    let message = format!(
+        "the release of the Port {} knows no {}",
+        Vec::from_iter(ports).join(" and of the Port "),
+        clipped(lacking, 80)
+    );
+    let next_step = "Upgrade the Port. On an EU host, `cloudtaser-cli source ports list` shows whether that is the one there.";
+    // One that is away may have been upgraded, so the wrapper is to try again.
+    let is_away = |port: &PublicKey| routes.iter().all(|route| route.port != *port);
+    if roster.ports.iter().any(is_away) {
+        let message = format!("{message}, and no other Port is reachable");
+        return Some(Reason::PortUnreachable.refuse(message, next_step));
+    }
+    Some(Reason::PortOutdated.refuse(message, next_step))
+}
+
 impl<C> JoinedRoute<'_, C> {
     fn drawbacks(&self, now: Instant) -> Drawbacks {
         let busy_until = self.link.busy_until.get(&self.port);
@@ -323,6 +364,7 @@ mod tests {
 
     fn joined(store_fault: Option<Reason>, draining: bool) -> PortState {
         PortState::Joined {
+            features: Vec::new(),
             store_fault: store_fault.map(|reason| reason.refuse("", "")),
             draining,
         }
@@ -351,11 +393,33 @@ mod tests {
     fn chosen_ports(state: &State, now: Instant) -> Vec<usize> {
         fastrand::seed(1);
         let chosen: BTreeSet<_> = (0..64)
-            .map(|_| state.choose_route(now).unwrap().0.port)
+            .map(|_| state.choose_route(&[], now).unwrap().0.port)
             .collect();
         (0..2)
             .filter(|number| chosen.contains(&KEYS[*number]))
             .collect()
+    }
+
+    #[test]
+    fn only_a_port_with_the_features_is_chosen_and_one_that_is_away_is_waited_for() {
+        let features = ["certificates".to_owned()];
+        let choose_beside_an_old_port = |other| {
+            two_routes([joined(None, false), other]).choose_route(&features, Instant::now())
+        };
+        let upgraded = PortState::Joined {
+            features: features.to_vec(),
+            store_fault: None,
+            draining: true,
+        };
+        assert_eq!(choose_beside_an_old_port(upgraded).unwrap().0.port, KEYS[1]);
+        for (other, is_retried) in [
+            (joined(None, false), false),
+            (unusable(Reason::PortUnreachable), true),
+        ] {
+            let refusal = choose_beside_an_old_port(other).unwrap_err();
+            assert_eq!(refusal.retry, is_retried);
+            assert!(refusal.message.contains(&KEYS[0].fingerprint()));
+        }
     }
 
     #[test]
@@ -374,7 +438,7 @@ mod tests {
         let no_store = joined(Some(Reason::StoreUnavailable), false);
         let mut state = two_routes([joined(None, false), no_store]);
         state.mark_busy(&route(0, 0), now);
-        let refusal = state.choose_route(now).unwrap_err();
+        let refusal = state.choose_route(&[], now).unwrap_err();
         assert_eq!(refusal.reason(), Reason::Busy);
         assert_eq!(refusal.retry_after(), BUSY_PAUSE);
     }
@@ -493,7 +557,7 @@ mod tests {
                     .filter(|(_, port)| trusted.contains(port))
                     .map(|(link, port)| route(*link, *port))
                     .collect();
-                match state.choose_route(now) {
+                match state.choose_route(&[], now) {
                     Ok((chosen, ())) => prop_assert!(usable.contains(&chosen)),
                     Err(_) => prop_assert!(usable.is_empty()),
                 }

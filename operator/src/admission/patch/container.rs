@@ -130,6 +130,13 @@ fn optional_settings(target: &Target<'_>, wrapping: &Wrapping, pod: &PodPlan) ->
             settings.push(setting(&format!("{}{number}", launch::SUB_PATH), sub_path));
         }
     }
+    if !target.plan.templates.all().is_empty() {
+        for (fact, field) in launch::POD_FACTS {
+            let name = format!("{SETTING_PREFIX}{}{fact}", launch::POD_FACT);
+            settings
+                .push(json!({ "name": name, "valueFrom": { "fieldRef": { "fieldPath": field } } }));
+        }
+    }
     if let Some(signal) = wrapping.stop_signal {
         settings.push(setting(launch::STOP_SIGNAL, &signal.to_string()));
     }

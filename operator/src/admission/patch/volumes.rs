@@ -1,7 +1,8 @@
 //! Adds the wrapper's volumes to a pod, and makes each container's mounts of them.
 
-use cloudtaser_kube_api::annotations::CLUSTER_KEY;
+use cloudtaser_kube_api::annotations::{CLUSTER_KEY, REISSUE};
 use cloudtaser_protocol::POD_TOKEN_AUDIENCE;
+use cloudtaser_protocol::launch::REISSUE_FILE;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde_json::{Value, json};
 
@@ -26,7 +27,7 @@ pub fn add(patch: &mut PatchBuilder, spec: &PodSpec, targets: &[Target<'_>]) {
         missing.push(volume_for_a_wrapper(WRAPPER_VOLUME));
     }
     if !has_volume(spec, IDENTITY_VOLUME) {
-        missing.push(identity_volume(spec));
+        missing.push(identity_volume(spec, targets));
     }
     if !has_volume(spec, RUN_VOLUME) {
         // An app may write in a folder that has secret files, so only the pod's own memory limit bounds this volume.
@@ -77,13 +78,21 @@ fn volume_for_a_wrapper(name: &str) -> Value {
     json!({ "name": name, "emptyDir": { "medium": "Memory", "sizeLimit": "16Mi" } })
 }
 
-fn identity_volume(spec: &PodSpec) -> Value {
+fn identity_volume(spec: &PodSpec, targets: &[Target<'_>]) -> Value {
     let token = json!({ "path": "token", "audience": POD_TOKEN_AUDIENCE, "expirationSeconds": token_seconds(spec) });
-    let annotation = format!("metadata.annotations['{CLUSTER_KEY}']");
-    let cluster_key = json!({ "path": "cluster-key", "fieldRef": { "fieldPath": annotation } });
-    let sources =
-        json!([{ "serviceAccountToken": token }, { "downwardAPI": { "items": [cluster_key] } }]);
+    let mut items = vec![annotation_as_file(CLUSTER_KEY, "cluster-key")];
+    if targets
+        .iter()
+        .any(|target| target.plan.stand_ins_setting.is_some())
+    {
+        items.push(annotation_as_file(REISSUE, REISSUE_FILE));
+    }
+    let sources = json!([{ "serviceAccountToken": token }, { "downwardAPI": { "items": items } }]);
     json!({ "name": IDENTITY_VOLUME, "projected": { "sources": sources } })
+}
+
+fn annotation_as_file(annotation: &str, file: &str) -> Value {
+    json!({ "path": file, "fieldRef": { "fieldPath": format!("metadata.annotations['{annotation}']") } })
 }
 
 /// The kubelet replaces a token when a fifth of its life is left or after a day, and not at all once the pod is

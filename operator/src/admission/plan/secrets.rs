@@ -4,12 +4,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use cloudtaser_kube_api::annotations::EXEC_MODE;
 use cloudtaser_kube_api::annotations::{CONFIG, CONTAINERS, REPLACE_FOLDERS, SECRET_PATHS};
 use cloudtaser_kube_api::config::ConfigSpec;
 use cloudtaser_kube_api::pod::containers;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
 use cloudtaser_protocol::Selection;
 use cloudtaser_protocol::launch::{self, Rotation, SETTING_PREFIX};
+use cloudtaser_template::KeyTemplates;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 use super::config::ConfigChoice;
@@ -34,6 +36,7 @@ pub struct Plan {
 
 pub struct ContainerPlan {
     pub selection: Selection,
+    pub templates: KeyTemplates,
     pub served: Served,
     /// The value of [`launch::STAND_INS`], where the container has any.
     pub stand_ins_setting: Option<String>,
@@ -246,12 +249,18 @@ impl ContainerPlan {
             warnings,
         );
 
+        let templates = KeyTemplates::of(&served.stand_ins)?;
+        ensure!(
+            !(lifecycle.exec_mode && templates.has_certificates()),
+            "in exec mode no wrapper stays to renew its certificate. Remove {EXEC_MODE}"
+        );
         let mut stand_ins_setting = None;
         if has_stand_ins {
             stand_ins_setting = Some(served.stand_ins.to_setting()?);
         }
         Ok(Some(Self {
-            selection: selection.with_wanted_fields(served.stand_ins.wanted_fields())?,
+            selection: templates.select(&served.stand_ins, selection)?,
+            templates,
             served,
             stand_ins_setting,
             lifecycle,
@@ -273,8 +282,17 @@ impl ContainerPlan {
     }
 
     fn may_have_lease(&self) -> bool {
-        let wanted_fields = self.selection.wanted_fields().iter();
-        let wanted_paths = Vec::from_iter(wanted_fields.map(|wanted| wanted.path.clone()));
+        let of_fields = self
+            .selection
+            .wanted_fields()
+            .iter()
+            .map(|wanted| &wanted.path);
+        let of_templates = self
+            .templates
+            .all()
+            .iter()
+            .flat_map(|key| key.template.needs().paths());
+        let wanted_paths = Vec::from_iter(of_fields.chain(of_templates).cloned());
         launch::may_have_lease(self.selection.paths()) || launch::may_have_lease(&wanted_paths)
     }
 }

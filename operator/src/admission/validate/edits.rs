@@ -1,7 +1,9 @@
 //! Checks an edit of a pod: an injected pod stays as it was admitted, and no other pod may seem to become injected.
 
 use anyhow::{Result, ensure};
-use cloudtaser_kube_api::annotations::{self, Annotations, CLUSTER_KEY, INJECT, INJECTED_LABEL};
+use cloudtaser_kube_api::annotations::{
+    self, Annotations, CLUSTER_KEY, INJECT, INJECTED_LABEL, REISSUE,
+};
 use cloudtaser_kube_api::pod::containers;
 use cloudtaser_protocol::PublicKey;
 use k8s_openapi::api::core::v1::Pod;
@@ -39,7 +41,7 @@ fn check_does_not_opt_in(old: &Pod, new: &Pod) -> Result<()> {
 
 fn check_annotations(old: &Pod, new: &Pod, cluster_key: PublicKey) -> Result<()> {
     for key in old.annotations().keys().chain(new.annotations().keys()) {
-        if !annotations::is_ours(key) || !annotation_differs(old, new, key) {
+        if !annotations::is_ours(key) || key == REISSUE || !annotation_differs(old, new, key) {
             continue;
         }
         // After the cluster has a new key, this edit is how a running pod learns it.

@@ -110,6 +110,13 @@ impl Caller {
             wire::fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
             wire::fetch_reply::Outcome::Refusal(refusal) => Err(refusal),
             wire::fetch_reply::Outcome::Notice(_) => Ok(wire::Delivery::default()),
+            wire::fetch_reply::Outcome::CallReply(reply) => Ok(wire::Delivery {
+                variables: vec![wire::Variable {
+                    value: reply.data,
+                    ..wire::Variable::default()
+                }],
+                ..wire::Delivery::default()
+            }),
         };
         Some((outcome, port))
     }

@@ -74,6 +74,21 @@ impl Database {
         app
     }
 
+    /// Returns the path of a new user whose password the store changes. The app gets the database's address.
+    pub fn static_role(&self, rig: &Rig, app: &mut App, seconds: u32) -> String {
+        let name = unique("static");
+        self.server
+            .query(&format!(r#"CREATE ROLE "{name}" LOGIN"#))
+            .unwrap();
+        let role = json!({ "db_name": "main", "username": name, "rotation_period": seconds });
+        rig.store
+            .admin("POST", &format!("{}/static-roles/{name}", self.mount), role)
+            .unwrap();
+        app.settings
+            .push(("DATABASE".into(), self.server.url.clone()));
+        format!("{}/static-creds/{name}", self.mount)
+    }
+
     pub fn users_of(&self, app: &App) -> Vec<String> {
         self.server.users_of(&app.pod.namespace).unwrap()
     }

@@ -4,6 +4,7 @@ pub mod app;
 pub mod client;
 pub mod database;
 pub mod fake_store;
+pub mod pki;
 pub mod taps;
 pub mod versions;
 pub mod world;

@@ -157,7 +157,7 @@ fn key_at(path: &str, field: &str) -> KeySpec {
     KeySpec {
         path: Some(path.into()),
         field: Some(field.into()),
-        base64: false,
+        ..KeySpec::default()
     }
 }
 

@@ -1,0 +1,36 @@
+//! What a Port can do that the first release could not. A Port ignores the parts of a request that it does not know, so
+//! each announces its features, and the broker chooses one that has what a request needs.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    Certificates,
+    Templates,
+    StandIns,
+    StaticRoles,
+}
+
+impl Feature {
+    pub const ALL: [Self; 4] = [
+        Self::Certificates,
+        Self::Templates,
+        Self::StandIns,
+        Self::StaticRoles,
+    ];
+
+    /// Both on the wire and in messages.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Certificates => "certificates",
+            Self::Templates => "templates",
+            Self::StandIns => "stand-ins",
+            Self::StaticRoles => "static roles",
+        }
+    }
+
+    pub fn names(features: &[Self]) -> Vec<String> {
+        features
+            .iter()
+            .map(|feature| feature.name().into())
+            .collect()
+    }
+}

@@ -172,6 +172,8 @@ impl Analysis<'_> {
     fn declare(&mut self, pipe: &PipeNode, value: &Known) -> Result<(), Mistake> {
         for name in &pipe.decl {
             if !pipe.is_assign {
+                // The field has to be there even if the variable is never used.
+                self.use_as_condition(value);
                 let is_literal = matches!(value, Known::Literal(_));
                 self.variables.push((
                     name.clone(),

@@ -119,7 +119,7 @@ fn only_the_parts_that_the_syntax_shows_are_needed() {
         ),
         (
             "{{ $d := .Data }}{{ with $d.data }}{{ .a }}{{ end }}",
-            "/Data/data/ /Data/data/a",
+            "/Data/ /Data/data/ /Data/data/a",
         ),
         (
             "{{ if .Data.a }}{{ .Data.b }}{{ else }}{{ .Data.c }}{{ end }}",
@@ -133,11 +133,12 @@ fn only_the_parts_that_the_syntax_shows_are_needed() {
         (r#"{{ index .Data.data (env "KEY") }}"#, "/Data/data"),
         (
             "{{ $d := .Data.a }}{{ $d = .Data.b }}{{ $d.c }}",
-            "/Data/a/c /Data/b",
+            "/Data/a/ /Data/a/c /Data/b",
         ),
         ("{{ (or .Data.a .Data.b).c }}", "/Data/a /Data/b"),
         (r#"{{ block "b" .Data.a }}{{ .c }}{{ end }}"#, "/Data/a"),
         (r#"{{ template "head" }}{{ .Data.a }}"#, "/Data/a"),
+        ("{{ $unused := .Data.data.a }}", "/Data/data/a/"),
         ("constant", ""),
     ] {
         let template = parse(&format!(

@@ -215,6 +215,7 @@ fn guess_path(path: &SecretPath, pointers: &BTreeSet<String>) -> String {
 /// Returns nothing for a pointer to more than one field.
 fn field_at(pointer: &str) -> Option<String> {
     match Vec::from_iter(pointer.split('/')).as_slice() {
+        ["", "Data", ""] | ["", "Data", "data", ""] => None,
         ["", "Data", "data", field, ..] => Some(field.replace("~1", "/").replace("~0", "~")),
         ["", "Data", field, ..] if !["data", "metadata"].contains(field) => {
             Some(field.replace("~1", "/").replace("~0", "~"))

@@ -105,8 +105,7 @@ pub fn wrapper(cluster: &Cluster) -> Result<Vec<Figure>> {
     let size = |file| anyhow::Ok([fs::metadata(file)?.len() as f64 / 1e6]);
     Ok(vec![
         Figure::new("Resident memory while it watches", "MB", &memory)
-            .beside("bao agent", &their_memory)
-            .with_target(P99, 4.0),
+            .beside("bao agent", &their_memory),
         Figure::new("File", "MB", &size(static_wrapper()?)?)
             .beside("bao", &size(bao()?)?)
             .at_most(4.5),

@@ -329,6 +329,9 @@ impl Drop for Team {
                 .for_each(|part| self.lab.start(part).unwrap());
             self.upgrade("");
             self.lab.close_the_route_to_the_store().unwrap();
+            if is_direct_run() {
+                self.lab.switch_to_direct_mode().unwrap();
+            }
         }
         // The namespace stays, so that the search for planted values covers what it left.
         _ = self.try_kubectl(

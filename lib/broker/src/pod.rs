@@ -33,13 +33,9 @@ pub fn rotates_by_restart(container: &Container) -> bool {
 
 /// The paths whose new values the container may only get by a restart. A list that does not parse counts as empty.
 pub fn variable_paths(container: &Container) -> Vec<SecretPath> {
+    let (stand_ins, templates) = stand_ins_of(container);
     let mut paths = annotated_paths(container);
-    paths.extend(
-        paths_of_stand_ins(container)
-            .into_iter()
-            .map(|(path, _)| path),
-    );
-    let templates = KeyTemplates::of(&stand_ins_of(container)).unwrap_or_default();
+    paths.extend(paths_read_by(&stand_ins, &templates).map(|(path, _)| path));
     paths.extend(templates.certificate_paths().into_iter().cloned());
     paths
 }
@@ -66,7 +62,8 @@ fn required_paths(container: &Container) -> Vec<SecretPath> {
     let files = FileMapping::parse_list(setting(container, FILES)).unwrap_or_default();
     let mut paths = annotated_paths(container);
     paths.extend(files.into_iter().map(|file| file.path));
-    for (path, is_optional) in paths_of_stand_ins(container) {
+    let (stand_ins, templates) = stand_ins_of(container);
+    for (path, is_optional) in paths_read_by(&stand_ins, &templates) {
         if !is_optional {
             paths.push(path);
         }
@@ -78,20 +75,19 @@ fn annotated_paths(container: &Container) -> Vec<SecretPath> {
     SecretPath::parse_list(setting(container, SECRET_PATHS)).unwrap_or_default()
 }
 
-/// Each path that the container's stand-ins read, and whether it is optional.
-fn paths_of_stand_ins(container: &Container) -> Vec<(SecretPath, bool)> {
-    let stand_ins = stand_ins_of(container);
+/// Each path, and whether it is optional.
+fn paths_read_by(
+    stand_ins: &StandIns,
+    templates: &KeyTemplates,
+) -> impl Iterator<Item = (SecretPath, bool)> {
     let fields = stand_ins.wanted_fields().into_iter();
-    let documents = KeyTemplates::of(&stand_ins)
-        .unwrap_or_default()
-        .wanted_documents()
-        .into_iter();
+    let documents = templates.wanted_documents().into_iter();
     let of_fields = fields.map(|wanted| (wanted.path, wanted.is_optional));
-    of_fields
-        .chain(documents.map(|wanted| (wanted.path, wanted.is_optional)))
-        .collect()
+    of_fields.chain(documents.map(|wanted| (wanted.path, wanted.is_optional)))
 }
 
-fn stand_ins_of(container: &Container) -> StandIns {
-    StandIns::parse(setting(container, STAND_INS)).unwrap_or_default()
+fn stand_ins_of(container: &Container) -> (StandIns, KeyTemplates) {
+    let stand_ins = StandIns::parse(setting(container, STAND_INS)).unwrap_or_default();
+    let templates = KeyTemplates::of(&stand_ins).unwrap_or_default();
+    (stand_ins, templates)
 }

@@ -36,8 +36,12 @@ pub fn is_used(workload: &Workload) -> bool {
     Settings::of(workload).is_true("agent-inject")
 }
 
-/// Names every annotation that has no counterpart, and otherwise removes them all.
-fn remove_annotations(settings: &Settings<'_>, change: &mut Change) -> Result<()> {
+/// Has the change remove the injector's annotations, and returns them. The error names each that has no counterpart.
+fn take_settings<'a>(workload: &'a Workload, change: &mut Change) -> Result<Option<Settings<'a>>> {
+    if !is_used(workload) {
+        return Ok(None);
+    }
+    let settings = Settings::of(workload);
     let mut unsupported = Vec::new();
     for Setting { key, name, value } in settings.all() {
         if let Some((_, next_step)) = UNSUPPORTED
@@ -50,5 +54,5 @@ fn remove_annotations(settings: &Settings<'_>, change: &mut Change) -> Result<()
         change.annotations.insert(key.to_string(), None);
     }
     ensure!(unsupported.is_empty(), unsupported.join(". "));
-    Ok(())
+    Ok(Some(settings))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::{Settings, is_used, remove_annotations};
+use super::take_settings;
 use crate::target::migrate::change::{Change, Origin, SecretFile};
 use crate::target::migrate::namespace_objects::NamespaceObjects;
 use crate::target::migrate::template::{as_planned, single_field};
@@ -13,11 +13,9 @@ pub fn add_to_change(
     objects: &NamespaceObjects,
     change: &mut Change,
 ) -> Result<()> {
-    if !is_used(workload) {
+    let Some(settings) = take_settings(workload, change)? else {
         return Ok(());
-    }
-    let settings = Settings::of(workload);
-    remove_annotations(&settings, change)?;
+    };
     for secret in settings.secrets() {
         let Some(rendered) = settings
             .of_secret("agent-inject-template", secret)

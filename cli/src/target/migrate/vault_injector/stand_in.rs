@@ -11,7 +11,7 @@ use cloudtaser_template::{Needs, Template};
 use k8s_openapi::api::core::v1::{Container, KeyToPath, SecretVolumeSource, Volume, VolumeMount};
 use serde_json::json;
 
-use super::{Settings, is_used, remove_annotations};
+use super::{Settings, take_settings};
 use crate::plan::{FieldsByPath, describe_use};
 use crate::target::migrate::change::{Change, TemplatedFiles};
 use crate::target::migrate::namespace_objects::NamespaceObjects;
@@ -41,11 +41,9 @@ pub fn add_to_change(
     objects: &NamespaceObjects,
     change: &mut Change,
 ) -> Result<()> {
-    if !is_used(workload) {
+    let Some(settings) = take_settings(workload, change)? else {
         return Ok(());
-    }
-    let settings = Settings::of(workload);
-    remove_annotations(&settings, change)?;
+    };
     let containers = settings.served_containers(&workload.pod);
     ensure!(
         !settings.secrets().is_empty() && !containers.is_empty(),

@@ -1,5 +1,7 @@
-//! The chart is compiled in, and a new file in it must not be missed.
+//! The charts are compiled in, and a new file in one must not be missed.
 
 fn main() {
-    println!("cargo::rerun-if-changed=../packaging/chart");
+    for chart in ["chart", "port-chart", "relay-chart"] {
+        println!("cargo::rerun-if-changed=../packaging/{chart}");
+    }
 }

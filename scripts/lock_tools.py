@@ -55,6 +55,9 @@ async def lock_conda_forge(machine: str, wanted: dict[str, list[str]]) -> None:
     subdirs = [pins.PLATFORMS[machine], "noarch"]
     for tool, specs in wanted.items():
         records = await rattler.solve(["conda-forge"], specs, gateway, subdirs, virtual_packages=virtual)
+        if tool == "rust-source":
+            # It depends on a second compiler, which is not used.
+            records = [record for record in records if record.name.normalized == "rust-src"]
         records.sort(key=lambda record: record.file_name)
         lines = [f"{record.sha256.hex()} {record.subdir}/{record.file_name}" for record in records]
         write(pins.conda_lock(tool, machine), lines)

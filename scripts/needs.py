@@ -16,6 +16,7 @@ NODE_AGENT = "cloudtaser-node-agent"
 # In the order of the PATH, where Helm 4 must come before Helm 3.
 TOOLS = ["openssl", "kubernetes", "helm", "helm3", "openbao", "vault", "tini", "postgresql", "runtimes", "musl"]
 TOOLS += ["node", "runtime", "promtool", "skopeo", "busybox", "servers", "qemu", "guest"]
+TOOLS += ["opentofu", "qemu-user", "qemu-arm64", "arm64-guest"]
 
 RIG = {"kubernetes", "helm", "openbao", STATIC_WRAPPER}
 RIG |= {"cloudtaser-rig", "cloudtaser-cli", "cloudtaser-port", "cloudtaser-relay", "cloudtaser-operator"}
@@ -23,6 +24,7 @@ LAB = RIG | {"node", "runtime", "skopeo", "tini", "busybox", "cloudtaser-images"
 GUEST = LAB | {"qemu", "guest", "cloudtaser-release", NODE_AGENT}
 
 BY_PROGRAM = {"black_box": RIG, "node": LAB, "agent": GUEST, "guest": GUEST, "trial": LAB | {NODE_AGENT}}
+BY_PROGRAM["arm64"] = RIG | {"qemu-user", "qemu-arm64", "arm64-guest", "busybox"}
 # In place of the program's entry.
 BY_MODULE = {
     ("black_box", "chart"): {"kubernetes", "helm", "cloudtaser-rig"},
@@ -38,13 +40,14 @@ BY_SIGN = {
     "servers": r'"servers"',
     "runtimes": r'"(node|java)"',
     "musl": r'"musl"',
+    "opentofu": r"\btofu\b",
     "cloudtaser-release": r"\bcloudtaser-release\b",
     DIRECT_WRAPPER: r"\bis_direct\b(?!: false)|wrapper-direct",
 }
 # A sign of these counts only for the module's tests that need root, which it takes to fetch Debian's packages,
 ONLY_WITH_ROOT = {"promtool", "servers"}
 # and of these only for those that need --full.
-ONLY_WITH_FULL = {"runtimes", "musl"}
+ONLY_WITH_FULL = {"runtimes", "musl", "opentofu"}
 
 
 def needs_full(test: Test) -> bool:
@@ -53,7 +56,7 @@ def needs_full(test: Test) -> bool:
 
 def needs_root(test: Test) -> bool:
     """Both reasons to ignore a test say so, since --full needs root."""
-    return test.ignored is not None or test.target.name in ("node", "agent", "guest", "trial")
+    return test.ignored is not None or test.target.name in ("node", "agent", "guest", "trial", "arm64")
 
 
 def needs_of(test: Test) -> set[str]:

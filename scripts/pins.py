@@ -10,6 +10,8 @@ PYPI_LOCKS = "pypi"
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 # The default, and the oldest that the chart allows.
 KUBERNETES_VERSIONS = ["1.34.3", "1.30.3"]
+# The compiler whose standard library can be built for arm64, where rustup does not provide that.
+RUST_VERSION = "1.95.0"
 
 PYPI = {
     "rattler": ["py-rattler==0.30.0"],
@@ -27,11 +29,14 @@ def conda_forge(machine: str) -> dict[str, list[str]]:
         "skopeo": ["skopeo==1.22.0"],
         "openssl": ["openssl==3.6.0"],
         "vault": ["vault==1.21.4"],
+        "opentofu": ["opentofu==1.11.5", "terraform-provider-vault==5.9.0"],
         "tini": ["tini==0.19.0"],
         "postgresql": ["postgresql==18.6"],
         "runtimes": ["nodejs==26.10.0", "openjdk==25.0.2"],
         # The C library that released programs are linked against. RHEL 9 has 2.34.
         "sysroot": [f"sysroot_{PLATFORMS[machine]}==2.28"],
+        "arm64-sysroot": ["sysroot_linux-aarch64==2.28"],
+        "rust-source": [f"rust-src=={RUST_VERSION}"],
         "linters": ["cargo-deny==0.19.0", "shellcheck==0.11.0"],
     }
     for version in KUBERNETES_VERSIONS:

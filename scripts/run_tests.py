@@ -30,7 +30,7 @@ IN_DIRECT_MODE += ["certificates::", "templates::"]
 
 # What a whole run with --full consists of, in its order.
 PARTS = ["lint", "unit", "agent", "black_box", "guest", "node", "trial", "seeds", "vault", "chaos", "fuzz", "soak"]
-PARTS += ["guest-bookworm", "guest-bullseye", "agent-bookworm", "node-direct", "node-oldest"]
+PARTS += ["arm64", "guest-bookworm", "guest-bullseye", "agent-bookworm", "node-direct", "node-oldest"]
 
 
 @dataclass

@@ -25,6 +25,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+import arm64_rust
 import guest_image
 import pins
 
@@ -38,20 +39,28 @@ DEBIAN = {
         "/usr/include/libelf.h": "libelf-dev",
         "/usr/include/zlib.h": "zlib1g-dev",
     },
+    "arm64-gcc": {
+        "aarch64-linux-gnu-gcc": "gcc-aarch64-linux-gnu",
+        "/usr/aarch64-linux-gnu/include/stdio.h": "libc6-dev-arm64-cross",
+    },
     "node": {"ip": "iproute2", "iptables": "iptables", "nft": "nftables"},
     "guest": {"mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs", "ssh": "openssh-client"},
 }
 # The Debian release in the guest.
 GUEST = os.environ.get("CLOUDTASER_GUEST") or "trixie"
 # These are unpacked and not installed, so that no service of theirs starts on the host.
-UNPACKED = {"runtime": ["containerd", "docker-registry"], "promtool": ["prometheus"]}
+UNPACKED = {"runtime": ["containerd", "docker-registry"], "promtool": ["prometheus"], "qemu-user": ["qemu-user-static"]}
 # Root file systems for the lab's images and for qemu, from Debian's packages and the libraries that those depend on.
 IMAGE_ROOTS = {
     "busybox": ["busybox-static"],
     "musl": ["musl", "musl-dev"],
     "servers": ["busybox-static", "nginx", "nginx-common", "postgresql", "redis-server", "redis-tools"],
     "qemu": ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"],
+    "qemu-arm64": ["qemu-system-arm", "qemu-system-common", "qemu-system-data"],
 }
+# What the arm64 programs are linked against or load, beside the old C library.
+ARM64_LIBRARIES = ["libc6", "libgcc-s1", "libelf1", "libelf-dev", "zlib1g", "zlib1g-dev", "libzstd1"]
+ARM64_GUEST = ["busybox-static", "util-linux", "libcap-ng0", "libc6", "libgcc-s1", "libelf1t64", "zlib1g", "libzstd1"]
 
 
 def cache_folder() -> Path:
@@ -156,7 +165,7 @@ def apt_get(arguments: list[str], folder: Path | None = None) -> None:
 
 def unpack_image_root(name: str, folder: Path) -> None:
     apt_get(["update"])
-    options = with_backports(folder) if name == "qemu" else []
+    options = with_backports(folder) if name.startswith("qemu") else []
     query = ["apt-cache", *options, "depends", "--recurse", "--important", *IMAGE_ROOTS[name]]
     reachable = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()
     # PostgreSQL's just-in-time compiler is optional, and would treble the image.
@@ -168,15 +177,56 @@ def with_backports(folder: Path) -> list[str]:
     """Debian 12's qemu 7.2 can run stale code on one CPU while the other patches it, as attaching BPF programs does."""
     if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
         return []
-    suites, mirror = ["bookworm", "bookworm-backports"], guest_image.debian_mirror()
+    options = private_lists(folder, ["bookworm", "bookworm-backports"], [])
+    return [*options, "-o", "APT::Default-Release=bookworm-backports"]
+
+
+def private_lists(folder: Path, suites: list[str], settings: list[str]) -> list[str]:
+    """Returns apt's options for them. The host's own lists stay as they are, and what it has installed does not count."""
+    mirror = guest_image.debian_mirror()
     (folder / "lists/partial").mkdir(parents=True)
     (folder / "sources.list").write_text("".join(f"deb {mirror} {suite} main\n" for suite in suites))
-    # The host's own lists stay as they are, and what it has installed does not count.
     places = [f"Etc::SourceList={folder}/sources.list", "Etc::SourceParts=-"]
     places += [f"State::Lists={folder}/lists", "State::Status=/dev/null"]
-    options = [word for place in places for word in ["-o", f"Dir::{place}"]]
+    options = [word for setting in [*(f"Dir::{place}" for place in places), *settings] for word in ["-o", setting]]
     apt_get([*options, "update"])
-    return [*options, "-o", "APT::Default-Release=bookworm-backports"]
+    return options
+
+
+def arm64_lists(folder: Path, suite: str) -> list[str]:
+    return private_lists(folder, [suite], ["APT::Architecture=arm64", "APT::Architectures=arm64"])
+
+
+def unpack_arm64_libraries(folder: Path) -> None:
+    """They are of the host's Debian release, as the cross compiler's own C library is."""
+    suite = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
+    unpack(ARM64_LIBRARIES, folder / "root", arm64_lists(folder, suite))
+    # Debian 12's links name their targets from the root, which would be the host's.
+    for link in (folder / "root").rglob("*"):
+        if link.is_symlink() and (target := link.readlink()).is_absolute():
+            link.unlink()
+            link.symlink_to(os.path.relpath(folder / "root" / target.relative_to("/"), link.parent))
+
+
+def unpack_arm64_guest(folder: Path) -> None:
+    """Debian 13's kernel, and what the node agent needs to run without a disk."""
+    options = arm64_lists(folder, "trixie")
+    depends = subprocess.check_output(["apt-cache", *options, "depends", "linux-image-arm64"], text=True)
+    kernel = re.findall(r"Depends: (linux-image-\S+)", depends)
+    root = folder / "arm64-guest-root"
+    unpack([*kernel, *ARM64_GUEST], root, options)
+    next(root.glob("boot/vmlinuz-*")).rename(root / "vmlinuz")
+    for unused in ["usr/lib/modules", "usr/share", "usr/lib/aarch64-linux-gnu/gconv", *root.glob("usr/lib/linux-*")]:
+        shutil.rmtree(root / unused)
+
+
+def locate_arm64_rust() -> Path:
+    if installed := arm64_rust.installed_sysroot():
+        return installed
+    install_from_debian("arm64-gcc")
+    source = locate("rust-source").parent
+    compiler = hashlib.sha256(arm64_rust.rustc("--version").encode()).hexdigest()[:8]
+    return cached(["arm64-rust", compiler], partial(arm64_rust.build_sysroot, source))
 
 
 def unpack_programs(tool: str, folder: Path) -> None:
@@ -201,6 +251,14 @@ def locate(tool: str) -> Path:
         install_from_debian(tool)
     if tool == "bpf":
         return Path(shutil.which("clang") or "").parent
+    if tool == "arm64-gcc":
+        return Path(shutil.which("aarch64-linux-gnu-gcc") or "").parent
+    if tool == "arm64-rust":
+        return locate_arm64_rust()
+    if tool == "arm64-libraries":
+        return cached([tool], unpack_arm64_libraries) / "root"
+    if tool == "arm64-guest":
+        return cached([tool], unpack_arm64_guest)
     if tool == "guest":
         return cached(["guest", GUEST, guest_image.revision()], build_guest)
     if tool in UNPACKED:
@@ -217,7 +275,8 @@ def locate(tool: str) -> Path:
     if not lock.exists():
         sys.exit(f"tools.py: {name} has no lock for {platform.machine()}. Run: scripts/lock_tools.py {name}")
     prefix = locked(lock, install_from_conda_forge)
-    return prefix / (f"{platform.machine()}-conda-linux-gnu/sysroot" if tool == "sysroot" else "bin")
+    machine = {"sysroot": platform.machine(), "arm64-sysroot": "aarch64"}.get(tool)
+    return prefix / (f"{machine}-conda-linux-gnu/sysroot" if machine else "bin")
 
 
 def main() -> None:

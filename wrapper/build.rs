@@ -23,6 +23,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if let Ok(linker) = var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));
     }
+    // A cross build may keep its standard library apart from the compiler.
+    let flags = var("CARGO_ENCODED_RUSTFLAGS")?;
+    rustc.args(
+        flags
+            .split('\x1f')
+            .filter(|flag| flag.starts_with("--sysroot=")),
+    );
     if !rustc.status()?.success() {
         return Err("the interposer does not compile".into());
     }

@@ -1,10 +1,13 @@
 //! `source …` sets up the EU side, and `target …` the cluster side. Each command can be repeated, and prints the next.
 
+mod charts;
 mod checks;
+mod concurrently;
 mod confirm;
 mod digests;
 mod manual;
 mod plan;
+mod progress;
 mod secret_input;
 mod source;
 mod store_advice;

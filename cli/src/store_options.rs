@@ -116,6 +116,18 @@ impl StoreOptions {
         same_address && same_namespace
     }
 
+    pub fn names_an_address(&self) -> bool {
+        self.address().is_some()
+    }
+
+    /// Whether an option is given. The variables do not count, since they are set for `bao` too.
+    pub fn has_any_option(&self) -> bool {
+        self.secretstore_address.is_some()
+            || self.secretstore_ca_cert.is_some()
+            || self.secretstore_namespace.is_some()
+            || self.names_a_token()
+    }
+
     pub fn names_a_token(&self) -> bool {
         self.token_file.is_some()
     }

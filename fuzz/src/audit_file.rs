@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use cloudtaser_audit::Reader;
+use cloudtaser_audit::{Expectations, Reader, verify};
 
 pub fn run(input: &[u8]) -> usize {
     let Some((pause, content)) = input.split_first() else {
@@ -20,5 +20,8 @@ pub fn run(input: &[u8]) -> usize {
             .split_inclusive(|byte| *byte == b'\n')
             .filter(|line| line.ends_with(b"\n")))
     );
+    // No key is trusted, so no record may pass.
+    let found = verify(file.path(), &Expectations::default()).unwrap();
+    assert!(found.last.is_none());
     lines.len()
 }

@@ -82,5 +82,7 @@ fn key_set_and_token(text: &str) -> Option<()> {
     assert!(
         crate::pod_token::verify(offer.proof.as_ref(), &"prod".parse().unwrap(), &cluster).is_err()
     );
-    key_set::key_named(keys, Some("a")).map(drop)
+    key_set::key_named(keys, Some("a"))?;
+    assert!(key_set::has_key(keys, "a"));
+    Some(())
 }

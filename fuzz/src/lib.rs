@@ -4,6 +4,7 @@
 mod audit_file;
 mod containers;
 mod credentials;
+mod grants_file;
 mod kernel;
 mod names;
 mod pod;
@@ -17,10 +18,11 @@ mod wire;
 pub type Target = fn(&[u8]) -> usize;
 
 /// Each has a folder of that name in `seeds/`.
-pub const TARGETS: [(&str, Target); 11] = [
+pub const TARGETS: [(&str, Target); 12] = [
     ("audit-file", audit_file::run),
     ("containers", containers::run),
     ("credentials", credentials::run),
+    ("grants-file", grants_file::run),
     ("kernel", kernel::run),
     ("names", names::run),
     ("pod", pod::run),
@@ -86,6 +88,14 @@ mod settings;
 #[path = "../../portd/src/signing_keys"]
 mod signing_keys {
     pub mod key_set;
+}
+#[allow(dead_code)]
+#[path = "../../cli/src/source"]
+mod source {
+    pub mod grant_terms;
+    pub mod grants {
+        pub mod file;
+    }
 }
 #[path = "../../wrapper/src/stand_in_values.rs"]
 mod stand_in_values;

@@ -81,6 +81,7 @@ fn admits(text: &str) -> bool {
         denied_paths,
         other_policies,
         demands,
+        token_period: 0,
     }
     .admits(workload)
 }

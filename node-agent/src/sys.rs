@@ -106,11 +106,27 @@ pub fn set_breakpoint(pid: Pid) -> io::Result<()> {
     Ok(())
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-pub fn set_breakpoint(_: Pid) -> io::Result<()> {
-    Err(io::Error::other(
-        "with kernel.perf_event_paranoid over 2, it needs SYS_ADMIN in ebpf.extraCapabilities",
-    ))
+/// The same on Arm, where the debug registers are a register set.
+#[cfg(target_arch = "aarch64")]
+pub fn set_breakpoint(pid: Pid) -> io::Result<()> {
+    const NT_ARM_HW_BREAK: usize = 0x402;
+    const ANY_USER_ADDRESS: u64 = 4096;
+    // The start of `struct user_hwdebug_state`: a header that the kernel skips, and the first breakpoint's address.
+    let mut registers = [0, ANY_USER_ADDRESS];
+    let mut part = libc::iovec {
+        iov_base: registers.as_mut_ptr().cast(),
+        iov_len: size_of_val(&registers),
+    };
+    // SAFETY: the vector and the registers that it points to outlive the call.
+    check(unsafe {
+        libc::ptrace(
+            libc::PTRACE_SETREGSET,
+            pid.as_raw_pid(),
+            NT_ARM_HW_BREAK,
+            &raw mut part,
+        )
+    })?;
+    Ok(())
 }
 
 /// Turns a system call's negative result into the error that `errno` names.

@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use crate::audit::AuditLog;
 use crate::cluster_refusals;
 use crate::drain::Drain;
+use crate::host_cluster::HostCluster;
 use crate::registry::{CHECK_INTERVAL, RegistryCopy, View};
 use crate::signing_keys::SigningKeys;
 
@@ -22,11 +23,14 @@ pub struct Clusters {
     pub signing_keys: Arc<SigningKeys>,
     pub audit: Arc<AuditLog>,
     pub drain: Arc<Drain>,
+    pub host_cluster: Arc<HostCluster>,
 }
 
 impl Clusters {
     /// Introduces the cluster if the binding is new, and returns what to tell its broker.
     pub async fn join(&self, binding: &Binding) -> Result<Joined, Refusal> {
+        self.host_cluster
+            .check_is_another(&binding.cluster, &binding.identity)?;
         // The binding in force joins from the copy, so that its cluster hears why even while the store is away.
         // Any other goes to the store, since its introduction may be newer than the copy.
         if !is_in_force(binding, &self.registry.snapshot()) {

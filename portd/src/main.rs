@@ -8,9 +8,11 @@ mod cluster_refusals;
 mod clusters;
 mod drain;
 mod fetcher;
+mod host_cluster;
 mod limits;
 mod listener;
 mod port;
+mod probe;
 mod registry;
 mod restores;
 mod revocation;
@@ -50,7 +52,13 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Serve until SIGTERM. SIGHUP reloads the settings
-    Run,
+    Run {
+        /// Make the key if there is none, as a pod does at its first start
+        #[arg(long)]
+        make_key: bool,
+    },
+    /// For a kubelet: exit with 1 unless the running Port is in this state
+    Probe { state: probe::State },
     /// Check the settings file, the key, the store's CA and the audit log's place, without connecting anywhere
     Validate {
         /// For the unit's reload, which systemd gives no credential
@@ -73,7 +81,8 @@ fn main() -> ExitCode {
         .unwrap_or_else(|error| cloudtaser_host::output::exit_with_usage_error(error));
     cloudtaser_host::daemon::main("cloudtaser-port", async {
         match arguments.command {
-            Command::Run => port::run(&arguments.config).await,
+            Command::Run { make_key } => port::run(&arguments.config, make_key).await,
+            Command::Probe { state } => probe::run(&arguments.config, state),
             Command::Validate { without_key } => {
                 settings::validate(&arguments.config, !without_key)
             }

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cloudtaser_host::report::{self, Reporter};
-use cloudtaser_host::{daemon, logging};
+use cloudtaser_host::{daemon, keys, logging};
 use cloudtaser_net::limits::Allowance;
 use cloudtaser_port_config::PortConfig;
 use cloudtaser_protocol::text::printable;
@@ -35,6 +35,7 @@ use crate::callers::Callers;
 use crate::clusters::Clusters;
 use crate::drain::Drain;
 use crate::fetcher::Fetcher;
+use crate::host_cluster::HostCluster;
 use crate::limits::{ClusterLimits, StreamLimits};
 use crate::listener::{
     BrokerHandler, FetchHandler, Handshaker, Listener, TicketHandler, WrapperHandler,
@@ -52,7 +53,7 @@ use crate::{restores, settings};
 const TIME_TO_CLOSE_LINKS: Duration = Duration::from_millis(100);
 
 /// The `run` command.
-pub async fn run(config_file: &Path) -> Result<()> {
+pub async fn run(config_file: &Path, makes_key: bool) -> Result<()> {
     logging::start();
     let mut stop = pin!(daemon::stop_requested()?);
     let hangup = signal(SignalKind::hangup())?;
@@ -63,6 +64,9 @@ pub async fn run(config_file: &Path) -> Result<()> {
     }
 
     let (config, store) = settings::load(config_file)?;
+    if makes_key {
+        keys::ensure(&config.resolve(&config.key_file))?;
+    }
     let port = Port::new(&config, config.read_key()?, store)?;
     let metrics_socket = match config.metrics_address() {
         Some(address) => Some(status::listen_for_scrapes(address)?),
@@ -73,6 +77,7 @@ pub async fn run(config_file: &Path) -> Result<()> {
         () = port.follower.keep_fresh() => {}
         () = port.poller.keep_polling() => {}
         () = port.archiver.keep_archiving() => {}
+        () = port.host_cluster.keep_reading() => {}
         () = restores::keep_recording(&port.registry, &port.audit) => {}
         () = restores::keep_reopening(&port.registry) => {}
         () = cloudtaser_monitoring::serve(metrics_socket, port.status.clone()) => {}
@@ -94,6 +99,7 @@ struct Port {
     poller: Poller<StoreReader>,
     audit: Arc<AuditLog>,
     archiver: Arc<Archiver>,
+    host_cluster: Arc<HostCluster>,
     cluster_limits: Arc<ClusterLimits>,
     drain: Arc<Drain>,
     recorder: Arc<StatusRecorder>,
@@ -110,10 +116,11 @@ impl Port {
             config.cache_file(),
             config.memory_file(),
         ));
-        let audit = Arc::new(AuditLog::open(config.audit())?);
-        let archiver = Arc::new(Archiver::new(audit.clone()));
+        let audit = Arc::new(AuditLog::open(config.audit(), key.clone())?);
+        let archiver = Arc::new(Archiver::new(audit.clone(), key.clone()));
         let recorder = Arc::new(StatusRecorder::default());
         let drain = Arc::new(Drain::default());
+        let host_cluster = Arc::new(HostCluster::new(config)?);
         let stream_limits = Arc::new(StreamLimits::new());
         let cluster_limits = Arc::new(ClusterLimits::new(cluster_allowance(config)));
         let watch_list = Arc::new(WatchList::default());
@@ -131,6 +138,7 @@ impl Port {
                 signing_keys: signing_keys.clone(),
                 audit: audit.clone(),
                 drain: drain.clone(),
+                host_cluster: host_cluster.clone(),
             },
             audit: audit.clone(),
             recorder: recorder.clone(),
@@ -151,6 +159,7 @@ impl Port {
             callers: Callers {
                 registry: registry.clone(),
                 limits: cluster_limits.clone(),
+                host_cluster: host_cluster.clone(),
             },
             signing_keys,
             audit: audit.clone(),
@@ -189,6 +198,7 @@ impl Port {
             registry,
             audit,
             archiver,
+            host_cluster,
             cluster_limits,
             drain,
             recorder,

@@ -11,11 +11,13 @@ use cloudtaser_store::Store;
 use tokio::time::sleep;
 
 use crate::audit;
+use crate::host_cluster::HostCluster;
 use crate::registry::StoreInUse;
 
 /// The `validate` command. It connects nowhere and writes nothing.
 pub fn validate(config_file: &Path, with_key: bool) -> Result<()> {
     let (config, _store) = load(config_file)?;
+    HostCluster::new(&config)?;
     let audit_files = config.audit();
     if let Err(error) = audit_files.check_access() {
         return Err(anyhow!(audit::describe_fault(&audit_files, &error)));

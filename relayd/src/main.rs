@@ -45,7 +45,12 @@ enum Command {
         /// The address, for UDP and TCP, to listen on [default: `listen` in relay.toml, or port 443 of every address]
         #[arg(long, env = "CLOUDTASER_RELAY_LISTEN", value_name = "IP:PORT")]
         listen: Option<SocketAddr>,
+        /// Listen on this port of every address, whether the host has IPv4, IPv6 or both
+        #[arg(long, conflicts_with = "listen")]
+        port: Option<u16>,
     },
+    /// For a kubelet: exit with 1 if the running relay is frozen
+    Probe,
     /// Show each tenant's Ports, clusters and traffic. Exits with 1 on a fault
     Status {
         #[arg(long)]
@@ -108,7 +113,14 @@ fn main() -> ExitCode {
 
 async fn run(dir: &ConfigDir, command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Run { listen } => server::run(dir, listen).await,
+        Command::Run { listen, port } => {
+            server::run(
+                dir,
+                listen.or(port.map(cloudtaser_net::listen::every_address)),
+            )
+            .await
+        }
+        Command::Probe => commands::running_relay::report(dir).map(drop),
         Command::Status { json } => commands::status::show(dir, json),
         Command::Configure { listen, address } => settings::configure(dir, listen, address),
         Command::Manual { man_pages } => {

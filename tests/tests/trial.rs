@@ -84,9 +84,20 @@ fn a_release_is_signed_and_whole_and_needs_no_new_c_library() {
         "$ROOT/scripts/release" --key key --url https://releases.example.eu --version 1.2.3 public && cd public
         openssl pkeyutl -verify -pubin -inkey release-key.pem -rawin -in manifest.txt -sigfile manifest.txt.sig
         sha256sum --check manifest.txt
-        1.2.3/cloudtaser-cli-linux-* source install port --dry-run | cmp - install-port.sh"#,
+        1.2.3/cloudtaser-cli-linux-"$(uname -m)" source install port --type=linux --dry-run | cmp - install-port.sh"#,
     );
-    assert_eq!(checked.matches(": OK").count(), 17, "{checked}");
+    assert_eq!(checked.matches(": OK").count(), 29, "{checked}");
+    let architectures = sh(
+        folder.path(),
+        r#"cd public/1.2.3
+        for image in *.oci.tar; do tar -xOf "$image" | grep -ao '"platform":{"architecture":"[a-z0-9]*"' | cut -d'"' -f6 | xargs; done | uniq -c | xargs
+        dpkg-deb --field cloudtaser-port_1.2.3_arm64.deb Architecture
+        tar -xzOf cloudtaser-1.2.3.tgz cloudtaser/values.yaml | grep -o 'platforms:.*'"#,
+    );
+    assert_eq!(
+        architectures,
+        "5 amd64 arm64\narm64\nplatforms: [linux/amd64, linux/arm64]\n"
+    );
     let newest = sh(
         folder.path(),
         r"grep -aoh 'GLIBC_2\.[0-9]*' public/*/*-cli-linux-* public/*/*-port-linux-* public/*/*-relay-linux-* | sort -V | tail -n 1",

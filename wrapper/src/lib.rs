@@ -64,6 +64,9 @@ pub fn main(direct: Option<Arc<dyn DirectTransport>>) -> ExitCode {
     let arguments = Vec::from_iter(std::env::args_os().skip(1));
     let outcome = match run_other_job(&arguments) {
         Some(outcome) => outcome,
+        None if arguments.first().is_some_and(|word| word == launch::EXEC) => {
+            run_app(arguments, direct)
+        }
         // Only this failure is the container's.
         None => run_app(arguments, direct).inspect_err(write_termination_message),
     };
@@ -104,19 +107,21 @@ fn run_app(
 ) -> Result<u8, Failure> {
     let signals = sys::Signals::block()?;
     sys::restore_environment()?;
-    let takes_stand_ins = arguments
-        .first()
-        .is_some_and(|word| word == launch::WITH_STAND_INS);
-    if takes_stand_ins {
-        arguments.remove(0);
-    }
-    if arguments.first().is_some_and(|word| word == "--") {
-        arguments.remove(0);
-    }
+    let mut take_word = |wanted: &str| {
+        let is_next = arguments.first().is_some_and(|word| word == wanted);
+        if is_next {
+            arguments.remove(0);
+        }
+        is_next
+    };
+    let is_exec = take_word(launch::EXEC);
+    let takes_stand_ins = is_exec || take_word(launch::WITH_STAND_INS);
+    take_word("--");
 
     // Both checks come before the fetch, so that no secret is fetched for an app that cannot start.
     let settings = Settings::from_variables(std::env::vars_os());
     let command = match &settings {
+        _ if is_exec => Command::Known(App::find(arguments)?),
         Ok(settings) if settings.uses_images_entrypoint => Command::AfterEntrypoint(arguments),
         _ => Command::Known(App::find(arguments)?.with_given_words_from(0)),
     };
@@ -129,8 +134,14 @@ fn run_app(
         )));
     }
 
-    let claim = RunFolderClaim::acquire(&settings.run_folder);
-    if claim.is_taken() {
+    let claim = if is_exec {
+        RunFolderClaim::Taken
+    } else {
+        RunFolderClaim::acquire(&settings.run_folder)
+    };
+    if is_exec {
+        settings.use_for_exec();
+    } else if claim.is_taken() {
         debug!(
             "another wrapper has the run folder, so this one writes no files and runs no probes"
         );

@@ -9,6 +9,7 @@ use cloudtaser_client::{
 use cloudtaser_protocol::call::Call;
 use cloudtaser_protocol::launch::{CLUSTER_KEY_FILE, Rotation, SETTING_PREFIX, TOKEN_FILE};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
+use cloudtaser_protocol::wire::vouch_request::Asker;
 use cloudtaser_protocol::wire::{CallReply, Delivery, Notice, Report, ReportReply};
 use cloudtaser_protocol::{Feature, Refusal, Secret};
 use tracing::debug;
@@ -30,6 +31,7 @@ impl Remote {
             cluster_key_file: settings.cluster_key_file.clone(),
             token_file: settings.token_file.clone(),
             container: settings.container.clone(),
+            asker: settings.asker,
             role: settings.role.clone(),
             store_address: settings.store_address.clone(),
         };
@@ -53,6 +55,9 @@ impl Remote {
         }
         if !selection.wanted_fields().is_empty() {
             features.push(Feature::StandIns);
+        }
+        if self.settings.asker == Asker::Exec {
+            features.push(Feature::Exec);
         }
         features.extend(self.features_for_a_watch());
         self.client.open(&features).map_err(with_advice)

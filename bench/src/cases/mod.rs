@@ -1,6 +1,7 @@
 //! The cases, each with its targets. `docs/reference/performance.md` has the method and the figures.
 
 mod admission;
+mod audit_log;
 mod crowds;
 mod enforcement;
 mod far;
@@ -43,6 +44,8 @@ pub enum Case {
     Enforcement,
     /// Ten times the paths, value size, pods and clusters
     Growth,
+    /// A report over a million audit records, beside a script
+    Report,
 }
 
 impl Case {
@@ -65,6 +68,7 @@ impl Case {
             Self::Admission => admission::measure(cluster),
             Self::Enforcement => enforcement::measure(cluster),
             Self::Growth => growth::measure(cluster),
+            Self::Report => audit_log::measure(cluster),
         }
     }
 }

@@ -75,7 +75,7 @@ fn describe(text: &mut String, command: &Command, prefix: &str) -> Result<()> {
         return Ok(());
     }
     let name = format!("{prefix}{}", command.get_name());
-    let is_group = command.has_subcommands();
+    let is_group = command.is_subcommand_required_set();
     let arguments: Vec<&Arg> = command
         .get_arguments()
         .filter(|argument| !argument.is_hide_set())

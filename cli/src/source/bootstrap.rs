@@ -29,6 +29,12 @@ pub struct Arguments {
     change_store: bool,
 }
 
+impl Arguments {
+    pub fn changes_settings(&self) -> bool {
+        self.audit_file.is_some() || self.change_store
+    }
+}
+
 pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let old_config = host.port_config()?;
     let settings = host.store.settings(old_config.as_ref())?;
@@ -72,9 +78,9 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
         };
         say!("\n{action}:\n  cloudtaser-port run{}", host.config_option());
     }
-    ports::print_relay_steps(&roster, key.public());
+    ports::print_relay_steps(&roster, &[key.public()]);
     if roster.relays.is_empty() {
-        print_first_relay_step(key.public());
+        print_first_relay_step(&[key.public()]);
     }
     Ok(())
 }
@@ -151,7 +157,7 @@ fn save_ca(config: &PortConfig, settings: &Settings) -> Result<bool> {
     Ok(true)
 }
 
-fn only_certificates(pem: &str) -> String {
+pub fn only_certificates(pem: &str) -> String {
     const END: &str = "-----END CERTIFICATE-----\n";
     let blocks = pem
         .split_inclusive(END)
@@ -175,20 +181,25 @@ fn print_summary(host: &Host, settings: &Settings, roster: &Roster) {
     }
 }
 
-fn print_first_relay_step(key: PublicKey) {
+pub fn print_first_relay_step(keys: &[PublicKey]) {
+    let Some(key) = keys.first() else {
+        return;
+    };
     // Two organisations that paste this into one relay must not land in one tenant.
     let tenant = format!("eu-{:.8}", key.fingerprint().replace('-', ""));
     match stamp::own() {
-        Some(release) => say!(
+        // The installer takes one key.
+        Some(release) if keys.len() == 1 => say!(
             "Next, on a host for the relay, adding --address HOST unless others reach it by its own name:\n  \
              curl -fsSL {} | sudo sh -s -- --tenant {tenant} --port-key {key}\nOr, where a relay already runs:",
             shell_word(&format!("{}/install-relay.sh", release.url))
         ),
-        None => say!("Next, on the relay's host:"),
+        _ => say!("Next, on the relay's host:"),
     }
     say!(
-        "  {}cloudtaser-relay tenant add {tenant} --port-key {key}",
-        sudo()
+        "  {}cloudtaser-relay tenant add {tenant}{}",
+        sudo(),
+        ports::key_options(keys)
     );
 }
 

@@ -1,15 +1,16 @@
 //! `source grant`: lets service accounts read paths, and prints how a pod asks for them.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use cloudtaser_host::{note, say};
 use cloudtaser_kube_api::annotations::{INJECT, ROLE, SECRET_PATHS};
 use cloudtaser_protocol::call::Operation;
-use cloudtaser_protocol::text::{printable, trim};
+use cloudtaser_protocol::text::printable;
 use cloudtaser_protocol::{AuthPath, Grantees, Label, PathPattern, RoleName, is_pattern};
-use cloudtaser_store::{Grant, GrantPlan, Mount, PathKind};
+use cloudtaser_store::{Demands, Grant, GrantPlan, Mount, PathKind};
 use serde_json::json;
 
 use super::access::Session;
+use super::grant_terms::{parse_image, parse_token_period};
 use super::granting::{self, Consent, check_mount};
 use super::host::Host;
 use super::login_method::LoginMethod;
@@ -75,24 +76,24 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
 
     let grant = Grant {
         cluster,
-        grantees,
+        grantees: std::slice::from_ref(grantees),
         role: &role,
         paths: &arguments.paths,
-        require_enforced: arguments.require_enforced,
-        images: &arguments.images,
+        demands: &Demands::new(arguments.require_enforced, &arguments.images),
+        replaces_demands: false,
         token_period: arguments.token_period,
     };
     let side_effects = granting::side_effects(&session, &method, &grant).await?;
     let consent = Consent::ask(side_effects, arguments.yes)?;
     let plan = granting::apply(&session, &method, &grant, &consent).await?;
 
-    print_granted(&grant, &method, &plan);
-    print_next_step(&grant, &method, &certificates);
+    print_granted(&grant, grantees, &method, &plan);
+    print_next_step(&grant, grantees, &method, &certificates);
     Ok(())
 }
 
 /// The path is granted all the same, since a grant may come before its secret.
-async fn warn_if_absent(session: &Session, mount: &Mount, path: &PathPattern) -> Result<()> {
+pub async fn warn_if_absent(session: &Session, mount: &Mount, path: &PathPattern) -> Result<()> {
     let Session { store, token, .. } = session;
     let Some(similar_paths) = store
         .near_paths_if_absent(token, mount, path.as_str())
@@ -126,7 +127,7 @@ fn explain_wildcards(path: &PathPattern) {
     }
 }
 
-fn print_granted(grant: &Grant<'_>, method: &LoginMethod, plan: &GrantPlan) {
+fn print_granted(grant: &Grant<'_>, grantees: &Grantees, method: &LoginMethod, plan: &GrantPlan) {
     let granted = &plan.after;
     let cluster_detail = match method {
         LoginMethod::Direct(_) => "direct mode".into(),
@@ -137,7 +138,7 @@ fn print_granted(grant: &Grant<'_>, method: &LoginMethod, plan: &GrantPlan) {
     };
     say!(
         "{} in {} ({cluster_detail}) may read, under the store role {}:",
-        grant.grantees,
+        grantees,
         grant.cluster,
         plan.store_role
     );
@@ -150,7 +151,7 @@ fn print_granted(grant: &Grant<'_>, method: &LoginMethod, plan: &GrantPlan) {
     if ports_choose_the_role(grant, method) {
         say!("Within 5 s the Ports use it for these paths, beside each workload's own role.");
     }
-    if granted.workloads != grant.grantees.patterns() {
+    if granted.workloads != grantees.patterns() {
         say!(
             "These workloads share the role, and so all of its paths: {}",
             granted.workloads.join(", ")
@@ -160,6 +161,7 @@ fn print_granted(grant: &Grant<'_>, method: &LoginMethod, plan: &GrantPlan) {
 
 fn print_next_step(
     grant: &Grant<'_>,
+    grantees: &Grantees,
     method: &LoginMethod,
     certificates: &[(&PathPattern, Operation)],
 ) {
@@ -168,8 +170,7 @@ fn print_next_step(
         .iter()
         .filter(|path| certificates.iter().all(|(other, _)| other != path));
     let paths = Vec::from_iter(to_read.map(example_path));
-    let namespaces = grant
-        .grantees
+    let namespaces = grantees
         .namespaces
         .iter()
         .map(|pattern| pattern.replace('*', "NAME"));
@@ -195,7 +196,7 @@ fn print_next_step(
             json!(paths.join(","))
         );
     }
-    if *grant.role != grant.grantees.default_role() && !ports_choose_the_role(grant, method) {
+    if *grant.role != grantees.default_role() && !ports_choose_the_role(grant, method) {
         say!("  {ROLE}: \"{}\"", grant.role);
     }
 }
@@ -216,22 +217,6 @@ fn example_path(path: &PathPattern) -> String {
         Some(stem) => format!("{stem}NAME"),
         None => example,
     }
-}
-
-fn parse_token_period(text: &str) -> Result<u64> {
-    match humantime::parse_duration(trim(text)) {
-        Ok(period) if (5..=32 * 86400).contains(&period.as_secs()) => Ok(period.as_secs()),
-        _ => bail!("write a time from 5s to 32d, such as 4h"),
-    }
-}
-
-fn parse_image(text: &str) -> Result<String> {
-    let image = trim(text);
-    ensure!(
-        cloudtaser_protocol::image::is_grantable(image),
-        "write it like example/web:4 or example/web@sha256:…"
-    );
-    Ok(image.into())
 }
 
 #[cfg(test)]

@@ -1,19 +1,20 @@
-//! Makes a grant, for `source grant` and `source apply-plan`. A grant can give more than it names, so the administrator
-//! first sees its side effects and agrees to them.
+//! Makes grants, for `source grant`, `grants apply` and `apply-plan`. A grant can give more than it names, so the
+//! administrator first sees its side effects and agrees to them.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::note;
 use cloudtaser_protocol::call::Operation;
 use cloudtaser_protocol::text::{printable, shell_word};
-use cloudtaser_protocol::{PathPattern, RoleName, is_pattern};
-use cloudtaser_registry::{SharedGrant, Stage, Withdrawn, with_lock};
+use cloudtaser_protocol::{PathPattern, RoleName, Workload, is_pattern};
+use cloudtaser_registry::{RoleId, SharedGrant, Stage, Withdrawal, Withdrawn, with_lock};
 use cloudtaser_store::{
-    Demands, Grant, GrantPlan, Mount, PathKind, ReadError, SideEffect, StoreError,
+    Demands, Grant, GrantPlan, Mount, PathKind, ReadError, Removal, SideEffect, StoreError,
 };
 use tracing::debug;
 
 use super::access::{Session, say_waiting_for_lock};
 use super::login_method::LoginMethod;
+use crate::concurrently::concurrently;
 use crate::confirm::confirmed;
 
 /// The side effects that the administrator has agreed to.
@@ -65,25 +66,55 @@ pub async fn side_effects(
     method: &LoginMethod,
     grant: &Grant<'_>,
 ) -> Result<Vec<String>> {
-    Ok(plan_grant(session, method, grant).await?.side_effects)
+    side_effects_after(session, method, grant, &Removal::default()).await
 }
 
-/// Writes the grant. It plans it again under the lock, since another command may have come first.
+/// As [`side_effects`], for a role that first loses `removal`.
+pub async fn side_effects_after(
+    session: &Session,
+    method: &LoginMethod,
+    grant: &Grant<'_>,
+    removal: &Removal,
+) -> Result<Vec<String>> {
+    let mut plan = plan_grant(session, method, grant).await?;
+    for role in plan.before.iter_mut().chain([&mut plan.after]) {
+        role.workloads
+            .retain(|workload| !removal.workloads.contains(workload));
+        role.paths.retain(|path| !removal.paths.contains(path));
+    }
+    describe_side_effects(session, method, grant, &plan).await
+}
+
 pub async fn apply(
     session: &Session,
     method: &LoginMethod,
     grant: &Grant<'_>,
     consent: &Consent,
 ) -> Result<GrantPlan> {
+    let mut plans = apply_all(session, method, std::slice::from_ref(grant), consent).await?;
+    plans.pop().context("no grant was planned")
+}
+
+/// Writes grants of different roles. It plans them again under the lock, since another command may have come first.
+pub async fn apply_all(
+    session: &Session,
+    method: &LoginMethod,
+    grants: &[Grant<'_>],
+    consent: &Consent,
+) -> Result<Vec<GrantPlan>> {
     let Session { store, token, .. } = session;
+    let plan_and_check = async |grant: &Grant<'_>| {
+        let plan = plan_grant(session, method, grant).await?;
+        consent.check(&describe_side_effects(session, method, grant, &plan).await?)?;
+        anyhow::Ok(plan)
+    };
     let plan_and_write = async || {
-        let PlannedGrant { plan, side_effects } = plan_grant(session, method, grant).await?;
-        consent.check(&side_effects)?;
+        let plans = concurrently(grants, plan_and_check).await?;
         match method {
-            LoginMethod::Port(_) => apply_and_record(session, grant, &plan).await?,
-            LoginMethod::Direct(_) => store.apply_grant(token, &plan).await?,
+            LoginMethod::Port(_) => apply_and_record(session, grants, &plans).await?,
+            LoginMethod::Direct(_) => write_plans(session, &plans).await?,
         }
-        Ok(plan)
+        Ok(plans)
     };
     match method {
         LoginMethod::Port(_) => session.locked(plan_and_write).await,
@@ -142,30 +173,39 @@ async fn check_role_gives_no_leases(
     Ok(())
 }
 
-struct PlannedGrant {
-    plan: GrantPlan,
-    side_effects: Vec<String>,
-}
-
 async fn plan_grant(
     session: &Session,
     method: &LoginMethod,
     grant: &Grant<'_>,
-) -> Result<PlannedGrant> {
+) -> Result<GrantPlan> {
     let Session { store, token, .. } = session;
-    let plan = match method {
+    Ok(match method {
         LoginMethod::Port(_) => store.plan_grant(token, grant).await?,
         LoginMethod::Direct(mount) => store.plan_direct_grant(token, mount, grant).await?,
-    };
+    })
+}
+
+async fn describe_side_effects(
+    session: &Session,
+    method: &LoginMethod,
+    grant: &Grant<'_>,
+    plan: &GrantPlan,
+) -> Result<Vec<String>> {
     let mut side_effects = Vec::new();
     for effect in plan.side_effects(grant) {
         side_effects.push(describe_side_effect(effect, grant.role));
     }
-    if matches!(method, LoginMethod::Port(_)) {
-        side_effects.extend(bypassed_demands(session, grant, &plan).await?);
+    if matches!(method, LoginMethod::Port(_)) && grant.role.is_shared() {
+        for workload in grant
+            .grantees
+            .iter()
+            .filter_map(|grantees| grantees.single_workload())
+        {
+            side_effects.extend(bypassed_demands(session, grant, plan, &workload).await?);
+        }
     }
     debug!(role = %grant.role, is_new = plan.before.is_none(), side_effects = side_effects.len(), "planned a grant");
-    Ok(PlannedGrant { plan, side_effects })
+    Ok(side_effects)
 }
 
 fn describe_side_effect(effect: SideEffect, role: &RoleName) -> String {
@@ -194,13 +234,8 @@ async fn bypassed_demands(
     session: &Session,
     grant: &Grant<'_>,
     plan: &GrantPlan,
+    workload: &Workload,
 ) -> Result<Option<String>> {
-    if !grant.role.is_shared() {
-        return Ok(None);
-    }
-    let Some(workload) = grant.grantees.single_workload() else {
-        return Ok(None);
-    };
     let own_role = workload.default_role();
     let Some(own) = session
         .store
@@ -225,63 +260,102 @@ fn drops_a_demand(own: &Demands, new: &Demands) -> bool {
     drops_enforcement || drops_images
 }
 
-/// Writes the grant, and keeps the registry's withdrawals in step: new demands take access away, and the grant lifts
+/// Writes the grants, and keeps the registry's withdrawals in step: new demands take access away, and a grant lifts
 /// earlier withdrawals of what it gives.
-async fn apply_and_record(session: &Session, grant: &Grant<'_>, plan: &GrantPlan) -> Result<()> {
+async fn apply_and_record(
+    session: &Session,
+    grants: &[Grant<'_>],
+    plans: &[GrantPlan],
+) -> Result<()> {
     let registry = session.registry();
-    let Grant { cluster, role, .. } = *grant;
-    let earlier = registry.withdrawals_from(cluster, role).await?;
-    if let Some(row) = earlier.iter().find(|row| row.stage == Stage::Reopened) {
+    let roles = Vec::from_iter(
+        grants
+            .iter()
+            .map(|grant| RoleId::new(grant.cluster, grant.role)),
+    );
+    let withdrawals = registry.withdrawals_from(&roles).await?;
+    let mut rows = RowChanges::default();
+    for ((grant, plan), role) in grants.iter().zip(plans).zip(&roles) {
+        let earlier = withdrawals.get(role).map(Vec::as_slice).unwrap_or_default();
+        check_not_reopened(earlier)?;
+        rows.add(grant, plan, earlier);
+    }
+    // The Ports find a shared role by its note in the registry. The note gives no access, so it is written first, and
+    // no role is ever without one.
+    for (grant, plan) in grants.iter().zip(plans) {
+        if grant.role.is_shared() {
+            let note = SharedGrant {
+                workloads: plan.after.workloads.clone(),
+                paths: plan.after.paths.clone(),
+            };
+            registry
+                .note_shared_grant(grant.cluster, grant.role, Some(&note))
+                .await?;
+        }
+    }
+    rows.to_finish
+        .extend(registry.begin_withdrawing(&rows.to_begin).await?);
+    write_plans(session, plans).await?;
+    registry.set_stage(&rows.to_finish, Stage::Done).await?;
+    Ok(registry.lift(&rows.to_lift).await?)
+}
+
+async fn write_plans(session: &Session, plans: &[GrantPlan]) -> Result<()> {
+    concurrently(plans, async |plan| {
+        session.store.apply_grant(&session.token, plan).await
+    })
+    .await?;
+    Ok(())
+}
+
+pub fn check_not_reopened(withdrawals: &[Withdrawal]) -> Result<()> {
+    if let Some(row) = withdrawals.iter().find(|row| row.stage == Stage::Reopened) {
         bail!(
             "the store was restored, and has lost {}. Nothing was granted, since the role is not what it should be.\n  \
              First, on a Port's host: cloudtaser-cli source restore reapply",
             printable(&row.what.to_string())
         );
     }
-    // The Ports find a shared role by its note in the registry. The note gives no access, so it is written first, and
-    // no role is ever without one.
-    if role.is_shared() {
-        let note = SharedGrant {
-            workloads: plan.after.workloads.clone(),
-            paths: plan.after.paths.clone(),
+    Ok(())
+}
+
+/// What some grants mean for the rows of withdrawals.
+#[derive(Default)]
+struct RowChanges {
+    to_begin: Vec<Withdrawn>,
+    to_finish: Vec<Withdrawal>,
+    to_lift: Vec<Withdrawn>,
+}
+
+impl RowChanges {
+    fn add(&mut self, grant: &Grant<'_>, plan: &GrantPlan, earlier: &[Withdrawal]) {
+        let demands = Withdrawn::Demands {
+            cluster: grant.cluster.clone(),
+            role: grant.role.clone(),
+            demands: plan.after.demands.clone(),
         };
-        registry
-            .note_shared_grant(cluster, role, Some(&note))
-            .await?;
+        let records_demands = match &plan.before {
+            Some(before) => before.demands != plan.after.demands,
+            // A backup may hold an earlier role of this name, which demanded less.
+            None => !earlier.is_empty() && plan.after.demands != Demands::default(),
+        };
+        if records_demands {
+            debug!(role = %grant.role, "recording the role's new demands as a withdrawal");
+            self.to_begin.push(demands);
+        } else if plan.before.is_some() {
+            // An earlier run of the same command may have stopped before it marked its row as done.
+            self.to_finish
+                .extend(earlier.iter().filter(|row| row.what == demands).cloned());
+        } else {
+            self.to_lift.push(demands);
+        }
+        self.to_lift.extend(withdrawals_undone_by(grant));
     }
-
-    let demands = Withdrawn::Demands {
-        cluster: cluster.clone(),
-        role: role.clone(),
-        demands: plan.after.demands.clone(),
-    };
-    let records_demands = match &plan.before {
-        Some(before) => before.demands != plan.after.demands,
-        // A backup may hold an earlier role of this name, which demanded less.
-        None => !earlier.is_empty() && plan.after.demands != Demands::default(),
-    };
-    let mut to_finish = Vec::new();
-    let mut to_lift = Vec::new();
-    if records_demands {
-        debug!(%role, "recording the role's new demands as a withdrawal");
-        to_finish = registry.begin_withdrawing(&[demands]).await?;
-    } else if plan.before.is_some() {
-        // An earlier run of the same command may have stopped before it marked its row as done.
-        to_finish.extend(earlier.into_iter().filter(|row| row.what == demands));
-    } else {
-        to_lift.push(demands);
-    }
-
-    session.store.apply_grant(&session.token, plan).await?;
-
-    registry.set_stage(&to_finish, Stage::Done).await?;
-    to_lift.extend(withdrawals_undone_by(grant));
-    Ok(registry.lift(&to_lift).await?)
 }
 
 fn withdrawals_undone_by(grant: &Grant<'_>) -> Vec<Withdrawn> {
     let mut undone = Vec::new();
-    for workload in grant.grantees.patterns() {
+    for workload in grant.workloads() {
         undone.push(Withdrawn::Workload {
             cluster: grant.cluster.clone(),
             role: grant.role.clone(),

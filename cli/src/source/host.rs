@@ -11,6 +11,7 @@ use cloudtaser_registry::{ClusterRecord, RegistryError, RememberedWithdrawals};
 use tracing::debug;
 
 use super::access::Session;
+use super::pod_port::PodOptions;
 use crate::store_options::{StoreOptions, connect};
 
 /// What every `source` command knows about this host.
@@ -22,6 +23,8 @@ pub struct Host {
     pub config: PathBuf,
     #[command(flatten)]
     pub store: StoreOptions,
+    #[command(flatten)]
+    pub pod: PodOptions,
 }
 
 #[derive(PartialEq)]
@@ -130,8 +133,11 @@ impl Host {
         )
     }
 
-    /// The `--config` option for a printed command. It is empty where the command would find the file anyway.
+    /// The options that name the Port, for a printed command. There are none where the command would find it anyway.
     pub fn config_option(&self) -> String {
+        if let Some(options) = self.pod.printed() {
+            return options;
+        }
         let implied = std::env::var(PATH_VARIABLE).unwrap_or_else(|_| DEFAULT_PATH.into());
         path_option("--config", &self.config, &implied)
     }

@@ -13,22 +13,29 @@ use cloudtaser_protocol::PublicKey;
 use cloudtaser_protocol::text::trim;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::host::Host;
+use super::write_chart;
+
 const FROM_SOURCE: &str = "this program was built from source, and knows no release. Pass --release-url URL and --release-key PEM_FILE";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Kind {
     /// A systemd service
     Linux,
-    /// Not supported
+    /// A Helm chart
     Kubernetes,
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
     part: Part,
-    #[arg(long = "type", default_value = "linux", value_name = "TYPE")]
-    kind: Kind,
-    /// Print the script, and run nothing
+    /// [default: kubernetes for a Port, unless an option for a host is given. Otherwise linux]
+    #[arg(long = "type", value_name = "TYPE")]
+    kind: Option<Kind>,
+    /// For kubernetes: a new folder for the chart [default: the chart's name]
+    #[arg(long, short, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Print the script or, with helm, the chart's objects. Nothing is run or written
     #[arg(long)]
     dry_run: bool,
     /// Where the release is. A folder needs no network [default: this program's own release]
@@ -57,10 +64,11 @@ pub struct ApplyArguments {
     change: Change,
 }
 
-pub fn run(config_file: &Path, arguments: Arguments) -> Result<()> {
+pub fn run(host: &Host, arguments: Arguments) -> Result<()> {
     let Arguments {
         part,
         kind,
+        output,
         dry_run,
         release_url,
         release_key,
@@ -68,12 +76,26 @@ pub fn run(config_file: &Path, arguments: Arguments) -> Result<()> {
         allow_downgrade,
         change,
     } = arguments;
+    let has_host_options = release_url.is_some()
+        || !release_key.is_empty()
+        || version.is_some()
+        || allow_downgrade
+        || change.is_any();
+    let usual_kind = if part == Part::Port && !has_host_options {
+        Kind::Kubernetes
+    } else {
+        Kind::Linux
+    };
+    if kind.unwrap_or(usual_kind) == Kind::Kubernetes {
+        ensure!(
+            !has_host_options,
+            "those options are for --type=linux. A chart has this program's own version, and takes Helm's values"
+        );
+        return write_chart::run(host, part, output, dry_run);
+    }
+    ensure!(output.is_none(), "--output is for --type=kubernetes");
     ensure!(
-        kind == Kind::Linux,
-        "--type=kubernetes is not supported: the Port and the relay run as systemd services. Use --type=linux"
-    );
-    ensure!(
-        dry_run || part == Part::Relay || is_service_config(config_file),
+        dry_run || part == Part::Relay || is_service_config(&host.config),
         "this only handles the Port whose settings are {DEFAULT_PATH}. Leave out --config and CLOUDTASER_PORT_CONFIG"
     );
     let url = release_location(release_url)?;

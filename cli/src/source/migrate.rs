@@ -80,13 +80,14 @@ pub async fn apply(host: &Host, arguments: Apply) -> Result<()> {
     correct_paths(&session, &mut plan, &arguments).await?;
 
     let accounts = paths_by_account(&session, &plan).await?;
+    let demands = cloudtaser_store::Demands::new(arguments.require_enforced, &[]);
     let grants = Vec::from_iter(accounts.iter().map(|account| Grant {
         cluster: &cluster,
-        grantees: &account.grantees,
+        grantees: std::slice::from_ref(&account.grantees),
         role: &account.role,
         paths: &account.paths,
-        require_enforced: arguments.require_enforced,
-        images: &[],
+        demands: &demands,
+        replaces_demands: false,
         token_period: None,
     }));
     let mut side_effects = Vec::new();
@@ -99,14 +100,22 @@ pub async fn apply(host: &Host, arguments: Apply) -> Result<()> {
             show_side_effects(&side_effects);
         }
         for grant in &grants {
-            say!("{} would get {}", grant.grantees, list_paths(grant));
+            say!(
+                "{} would get {}",
+                grant.workloads().join(", "),
+                list_paths(grant)
+            );
         }
         return Ok(());
     }
     let consent = Consent::ask(side_effects, arguments.yes)?;
     for grant in &grants {
         granting::apply(&session, &method, grant, &consent).await?;
-        say!("{} may read {}", grant.grantees, list_paths(grant));
+        say!(
+            "{} may read {}",
+            grant.workloads().join(", "),
+            list_paths(grant)
+        );
     }
     say!(
         "\nMade {} in {cluster}. Next, once the values are in the store:",
@@ -347,6 +356,7 @@ mod tests {
                 paths: vec!["kv/data/db".into()],
                 denied_paths: Vec::new(),
                 other_policies: Vec::new(),
+                token_period: 0,
                 demands: Default::default(),
             };
             let needed = FieldsByPath::from([("kv/data/db".into(), BTreeSet::new())]);

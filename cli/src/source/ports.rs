@@ -57,11 +57,13 @@ async fn add(host: &Host, key: PublicKey) -> Result<()> {
         "The store trusts the Port {}, and clusters follow within seconds.",
         key.fingerprint()
     );
-    say!(
-        "\nNext, give its host a copy of {} and of the store's CA beside it.",
-        host.config.display()
-    );
-    print_relay_steps(&roster, key);
+    if host.pod.printed().is_none() {
+        say!(
+            "\nNext, give its host a copy of {} and of the store's CA beside it.",
+            host.config.display()
+        );
+    }
+    print_relay_steps(&roster, &[key]);
     Ok(())
 }
 
@@ -199,15 +201,22 @@ pub(super) async fn withdraw(
     session.locked(withdraw_under_lock).await
 }
 
-pub(super) fn print_relay_steps(roster: &Roster, key: PublicKey) {
+pub(super) fn print_relay_steps(roster: &Roster, keys: &[PublicKey]) {
     for relay in &roster.relays {
         say!(
-            "On the host of {}, unless done:\n  {}cloudtaser-relay tenant add {} --port-key {key} --extend",
+            "On the host of {}, unless done:\n  {}cloudtaser-relay tenant add {}{} --extend",
             relay.address,
             sudo(),
-            relay.tenant
+            relay.tenant,
+            key_options(keys)
         );
     }
+}
+
+pub(super) fn key_options(keys: &[PublicKey]) -> String {
+    keys.iter()
+        .map(|key| format!(" --port-key {key}"))
+        .collect()
 }
 
 /// It gives up silently, and leaves the error to the next call to the registry.

@@ -179,8 +179,10 @@ impl Differences {
                 session,
                 cluster,
                 role,
+                wanted: Removal::default(),
+                unfinished: rows,
             };
-            match removal.run(Removal::default(), &rows).await {
+            match removal.run().await {
                 Ok(removed) => leases.add(removed.leases),
                 Err(fault) => faults.push(fault),
             }

@@ -1,5 +1,5 @@
-//! Takes workloads or paths out of one role, for `source grants remove` and `source restore reapply`. The removal is
-//! recorded first and marked as done last, so that a later command can finish one that was stopped.
+//! Takes workloads or paths out of roles, for `source grants remove`, `grants apply --prune` and `restore reapply`. A
+//! removal is recorded first and marked as done last, so that a later command can finish one that was stopped.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use tracing::debug;
 
 use super::access::Session;
 use super::leases::{self, EndedLeases};
+use crate::concurrently::concurrently;
 
 /// How long the Ports take to hear of a removal and act on it.
 const PORTS_FOLLOW_WITHIN: Duration = Duration::from_secs(6);
@@ -21,6 +22,9 @@ pub struct RoleRemoval<'a> {
     pub session: &'a Session,
     pub cluster: &'a Label,
     pub role: &'a RoleName,
+    pub wanted: Removal,
+    /// The role's withdrawals of workloads and paths that are not yet done.
+    pub unfinished: Vec<Withdrawal>,
 }
 
 pub struct Removed {
@@ -30,80 +34,109 @@ pub struct Removed {
     pub leases: EndedLeases,
 }
 
-struct EditedRole {
+struct EditedRoles {
     /// The withdrawals that the edit has begun.
     rows: Vec<Withdrawal>,
-    remaining: Option<RoleAccess>,
+    /// For each removal.
+    remaining: Vec<Option<RoleAccess>>,
 }
 
-impl RoleRemoval<'_> {
-    /// `unfinished` are this role's withdrawals of workloads and paths that are not yet done.
-    pub async fn run(&self, mut wanted: Removal, unfinished: &[Withdrawal]) -> Result<Removed> {
-        let Session { store, token, .. } = self.session;
+/// Each removal is of another role. The results are in their order.
+pub async fn remove_all(session: &Session, removals: &[RoleRemoval<'_>]) -> Result<Vec<Removed>> {
+    if removals.is_empty() {
+        return Ok(Vec::new());
+    }
+    // The leases are listed before the Ports hear of the removal and end some. An error in that is only raised after the
+    // edit, since a token that may not list leases must still take the access away.
+    let leases_before = concurrently(removals, RoleRemoval::list_leases).await?;
+    let EditedRoles {
+        mut rows,
+        remaining,
+    } = session
+        .locked(async || edit(session, removals).await)
+        .await?;
+
+    let to_end = removals.iter().zip(remaining).zip(leases_before);
+    let removed = concurrently(to_end, async |((removal, remaining), leases_before)| {
         let mut lost = Removal::default();
-        for row in unfinished {
-            add_to(&mut wanted, &row.what);
+        let begun = removals_from(&rows, removal.cluster, removal.role);
+        for row in removal.unfinished.iter().chain(&begun) {
             add_to(&mut lost, &row.what);
         }
-
-        // The leases are listed before the Ports hear of the removal and end some. An error here is only raised after
-        // the edit, since a token that may not list leases must still take the access away.
-        let before = store.grant_under(token, self.cluster, self.role).await?;
-        let leases_before =
-            leases::live_under(self.session, affected_paths(&wanted, before.as_ref())).await;
-
-        let EditedRole {
-            mut rows,
-            remaining,
-        } = self
-            .session
-            .locked(async || self.edit(&wanted).await)
+        let leases = removal
+            .end_leases(&lost, remaining.as_ref(), leases_before?)
             .await?;
-        for row in &rows {
-            add_to(&mut lost, &row.what);
-        }
-
-        const LEASES_MAY_GO_ON: &str =
-            "the grant is removed, but its leases may go on. Run the command again";
-        let leases_before = leases_before.context(LEASES_MAY_GO_ON)?;
-        let leases = self
-            .end_leases(&lost, remaining.as_ref(), leases_before)
-            .await
-            .context(LEASES_MAY_GO_ON)?;
-
-        let is_replaced =
-            |earlier: &Withdrawal| rows.iter().any(|row| row.what.key() == earlier.what.key());
-        let still_unfinished =
-            Vec::from_iter(unfinished.iter().filter(|row| !is_replaced(row)).cloned());
-        rows.extend(still_unfinished);
-        self.session
-            .registry()
-            .set_stage(&rows, Stage::Done)
-            .await?;
-        Ok(Removed {
+        anyhow::Ok(Removed {
             lost,
             remaining,
             leases,
         })
+    })
+    .await
+    .context("the grant is removed, but its leases may go on. Run the command again")?;
+
+    let replaced = BTreeSet::from_iter(rows.iter().map(|row| row.what.key()));
+    let unfinished = removals.iter().flat_map(|removal| &removal.unfinished);
+    rows.extend(
+        unfinished
+            .filter(|row| !replaced.contains(&row.what.key()))
+            .cloned(),
+    );
+    session.registry().set_stage(&rows, Stage::Done).await?;
+    Ok(removed)
+}
+
+async fn edit(session: &Session, removals: &[RoleRemoval<'_>]) -> Result<EditedRoles> {
+    let Session { store, token, .. } = session;
+    let plans = concurrently(removals, async |removal| {
+        store
+            .plan_removal(token, removal.cluster, removal.role, &removal.all_wanted())
+            .await
+    })
+    .await?;
+    let withdrawn = Vec::from_iter(
+        removals
+            .iter()
+            .zip(&plans)
+            .flat_map(|(removal, plan)| removal.withdrawn_by(plan)),
+    );
+    let rows = session.registry().begin_withdrawing(&withdrawn).await?;
+    concurrently(&plans, async |plan| store.apply_removal(token, plan).await).await?;
+
+    let remaining = concurrently(removals, async |removal| {
+        store
+            .grant_under(token, removal.cluster, removal.role)
+            .await
+    })
+    .await?;
+    for (removal, remaining) in removals.iter().zip(&remaining) {
+        if removal.role.is_shared() {
+            removal.update_shared_grant_note(remaining.as_ref()).await?;
+        }
+    }
+    Ok(EditedRoles { rows, remaining })
+}
+
+impl RoleRemoval<'_> {
+    pub async fn run(self) -> Result<Removed> {
+        let mut removed = remove_all(self.session, &[self]).await?;
+        removed.pop().context("no removal was planned")
     }
 
-    async fn edit(&self, wanted: &Removal) -> Result<EditedRole> {
-        let Session { store, token, .. } = self.session;
-        let plan = store
-            .plan_removal(token, self.cluster, self.role, wanted)
-            .await?;
-        let rows = self
-            .session
-            .registry()
-            .begin_withdrawing(&self.withdrawn_by(&plan))
-            .await?;
-        store.apply_removal(token, &plan).await?;
-
-        let remaining = store.grant_under(token, self.cluster, self.role).await?;
-        if self.role.is_shared() {
-            self.update_shared_grant_note(remaining.as_ref()).await?;
+    fn all_wanted(&self) -> Removal {
+        let mut wanted = self.wanted.clone();
+        for row in &self.unfinished {
+            add_to(&mut wanted, &row.what);
         }
-        Ok(EditedRole { rows, remaining })
+        wanted
+    }
+
+    /// The outer error is that of reading the role.
+    async fn list_leases(&self) -> Result<Result<Vec<String>>> {
+        let Session { store, token, .. } = self.session;
+        let before = store.grant_under(token, self.cluster, self.role).await?;
+        let wanted = self.all_wanted();
+        Ok(leases::live_under(self.session, affected_paths(&wanted, before.as_ref())).await)
     }
 
     async fn update_shared_grant_note(&self, remaining: Option<&RoleAccess>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Commands for a workstation with access to the cluster.
 
 mod activate;
+mod allow_exec;
 mod cluster;
 mod connect;
 mod diagnose;
@@ -9,6 +10,7 @@ mod migrate;
 mod reissue;
 mod stand_in_list;
 mod token_reviewer;
+mod users;
 mod workloads;
 
 use anyhow::Result;
@@ -44,6 +46,10 @@ enum Command {
     Why(why::Arguments),
     /// Have each pod that uses a stand-in replace its certificates and their keys now
     Reissue(reissue::Arguments),
+    /// List the injected workloads with their paths, and whether each pod has the store's present values
+    Workloads(users::Arguments),
+    /// Let people exec into one workload's pods, for a time
+    AllowExec(allow_exec::Arguments),
     /// Write a support bundle, which holds no secret
     Debug(bundle::Arguments),
     /// Find each use of a Secret or of another injector, and write a plan for moving them
@@ -70,6 +76,8 @@ pub async fn run(Arguments { cluster, command }: Arguments) -> Result<()> {
         Command::Validate(arguments) => health::validate(cluster, arguments).await,
         Command::Why(arguments) => why::run(cluster, arguments).await,
         Command::Reissue(arguments) => reissue::run(cluster, arguments).await,
+        Command::Workloads(arguments) => users::run(cluster, arguments).await,
+        Command::AllowExec(arguments) => allow_exec::run(cluster, arguments).await,
         Command::Debug(arguments) => bundle::run(cluster, arguments).await,
         Command::Discover(arguments) => discover::run(cluster, arguments).await,
         Command::ExportSecrets(file) => export::run(cluster, file).await,

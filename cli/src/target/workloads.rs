@@ -6,7 +6,7 @@ use std::fmt;
 use anyhow::{Context, Result};
 use cloudtaser_kube_api::{CallError, call, list_in_pages};
 use cloudtaser_protocol::Label;
-use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
+use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams};
 use kube::core::Selector;
@@ -263,18 +263,26 @@ impl Workload {
 
     /// Asks the API server, in a dry run, to make a pod of the template. Returns why it would refuse.
     pub async fn pod_refusal(&self, client: &Client) -> Option<String> {
+        let error = self.try_pod(client).await?.err()?;
+        if !is_about_the_template(&error) {
+            debug!(workload = %self, status = error.status, "the dry run says nothing about the template");
+            return None;
+        }
+        Some(error.message)
+    }
+
+    /// The pod that the API server would make of the template, from a dry run.
+    pub async fn try_pod(&self, client: &Client) -> Option<Result<Pod, CallError>> {
         let pod = self.trial_pod()?;
         let pods = Kind::Pod.api(client, Some(&self.namespace));
         let dry_run = PostParams {
             dry_run: true,
             ..Default::default()
         };
-        let error = call(pods.create(&dry_run, &pod)).await.err()?;
-        if !is_about_the_template(&error) {
-            debug!(workload = %self, status = error.status, "the dry run says nothing about the template");
-            return None;
+        match call(pods.create(&dry_run, &pod)).await {
+            Ok(made) => made.try_parse().ok().map(Ok),
+            Err(error) => Some(Err(error)),
         }
-        Some(error.message)
     }
 
     /// A pod as the workload's controller would make it.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -14,7 +14,8 @@ use flate2::write::GzEncoder;
 use jiff::Timestamp;
 
 use crate::layout::{FullFile, Owner, archive_folder, batch_folder, day_of, piece_name};
-use crate::record::{Entry, MAX_LINE_BYTES, Verdict};
+use crate::reader::read_whole_line;
+use crate::record::{Entry, Verdict};
 
 /// This stands in for a cluster or a namespace where a record has none. No real one can have this name.
 const NOBODY: &str = "_";
@@ -47,7 +48,7 @@ pub(crate) fn move_to_archive(log: &Path, file: &FullFile) -> io::Result<()> {
 fn split_into_pieces(file: &Path, folder: &Path) -> io::Result<()> {
     let mut lines = BufReader::new(File::open(file)?);
     let mut buffer = PieceBuffer::default();
-    while let Some(line) = read_line(&mut lines)? {
+    while let Some(line) = read_whole_line(&mut lines)? {
         buffer.add(line);
         if buffer.bytes > BUFFER_BYTES {
             buffer.write_to(folder)?;
@@ -59,19 +60,6 @@ fn split_into_pieces(file: &Path, folder: &Path) -> io::Result<()> {
         File::open(piece?.path())?.sync_all()?;
     }
     File::open(folder)?.sync_all()
-}
-
-/// The line that this returns ends in a newline, even if it was cut off or too long.
-fn read_line(lines: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
-    let mut line = Vec::new();
-    lines.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
-    if line.is_empty() {
-        return Ok(None);
-    }
-    if !line.ends_with(b"\n") {
-        line.push(b'\n');
-    }
-    Ok(Some(line))
 }
 
 /// The lines that wait to be written.

@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use cloudtaser_host::files::{folder_of, sync_folder_of};
+use cloudtaser_protocol::SecretKey;
 use jiff::Timestamp;
 
 use crate::archive::move_to_archive;
@@ -19,6 +20,8 @@ const MEMORY_DEVICES: u32 = 1;
 #[derive(Clone, PartialEq, Eq)]
 pub struct LogFiles {
     pub path: PathBuf,
+    /// Where the Port notes the log's last record.
+    pub head_file: PathBuf,
     /// A file is full once it has reached this.
     pub max_bytes: u64,
     /// Full files beyond this many go into the archive, the oldest first.
@@ -28,7 +31,7 @@ pub struct LogFiles {
 
 impl LogFiles {
     /// Returns once the lines are on disk. It opens the file each time, so anyone can move that away at any moment.
-    pub fn append(&self, lines: &str) -> io::Result<()> {
+    pub(crate) fn append(&self, lines: &str) -> io::Result<()> {
         if self.is_full() {
             self.rotate()?;
         }
@@ -61,13 +64,13 @@ impl LogFiles {
     }
 
     /// Archives the full files that are due, and deletes what is past its age or its cluster's room.
-    pub fn archive_and_prune(&self, now: Timestamp) -> io::Result<Vec<Usage>> {
+    pub fn archive_and_prune(&self, now: Timestamp, key: &SecretKey) -> io::Result<Vec<Usage>> {
         let due = self.due_for_archive()?;
         let archived = due
             .iter()
             .try_for_each(|file| move_to_archive(&self.path, file));
         // A disk that is too full for archiving needs the pruning all the more.
-        let usage = self.retention.prune(&self.path, layout::day_of(now))?;
+        let usage = self.retention.prune(&self.path, layout::day_of(now), key)?;
         archived?;
         Ok(usage)
     }
@@ -224,7 +227,7 @@ mod tests {
         } else {
             Verdict::Allowed
         };
-        record.finish(verdict).to_line()
+        serde_json::to_string(&record.finish(verdict)).unwrap() + "\n"
     }
 
     #[test]
@@ -236,6 +239,7 @@ mod tests {
         };
         let files = LogFiles {
             path: folder.path().join("audit.jsonl"),
+            head_file: folder.path().join("head.json"),
             max_bytes: 1,
             keep: 1,
             retention,
@@ -260,17 +264,18 @@ mod tests {
             ))
             .unwrap()
         };
+        let key = SecretKey::generate();
         let day = |days: i64| Timestamp::now() + SignedDuration::from_hours(24 * days);
 
-        let usage = files.archive_and_prune(day(0)).unwrap();
+        let usage = files.archive_and_prune(day(0), &key).unwrap();
         assert_eq!(
             Vec::from_iter(usage.iter().map(|usage| usage.is_running_out)),
             [true, false]
         );
         assert!(usage[0].bytes <= 20_000 && all().starts_with(&kept.concat()));
-        files.archive_and_prune(day(89)).unwrap();
+        files.archive_and_prune(day(89), &key).unwrap();
         assert!(all().starts_with(&kept.concat()));
-        assert_eq!(files.archive_and_prune(day(92)).unwrap(), []);
+        assert_eq!(files.archive_and_prune(day(92), &key).unwrap(), []);
         assert!(!all().contains("shop"));
     }
 }

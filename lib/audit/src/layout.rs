@@ -4,6 +4,8 @@
 //! audit.jsonl                 the log
 //! audit.jsonl.000007          a full file, which is never changed again
 //! audit-archive/<a full file's number>-<the day of its last record>/<cluster>.<namespace>.<result>.jsonl.gz
+//! audit-archive/<the same folder>/deleted.gz    the Port's notes of the pieces that it has deleted there
+//! audit-archive/deleted.gz                      and of the folders that have expired
 //! ```
 //!
 //! A folder of the archive is a *batch*, and each file in it is a *piece*.
@@ -87,13 +89,17 @@ pub(crate) fn batch_folder(log: &Path, number: u64, last_day: Date) -> PathBuf {
     archive_folder(log).join(format!("{number:0NUMBER_DIGITS$}-{last_day}"))
 }
 
-impl Batch {
-    pub(crate) fn pieces(&self) -> io::Result<Vec<PathBuf>> {
-        let mut pieces = entries_if_present(&self.folder)?;
-        pieces.retain(|piece| piece.to_string_lossy().ends_with(PIECE_SUFFIX));
-        Ok(pieces)
-    }
+pub(crate) fn note_file(folder: &Path) -> PathBuf {
+    folder.join("deleted.gz")
+}
 
+pub(crate) fn pieces_in(batch_folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut pieces = entries_if_present(batch_folder)?;
+    pieces.retain(|piece| piece.to_string_lossy().ends_with(PIECE_SUFFIX));
+    Ok(pieces)
+}
+
+impl Batch {
     /// Returns nothing for a folder with any other name, such as a batch that is still being written.
     fn in_folder(folder: PathBuf) -> Option<Self> {
         let (number, last_day) = folder.file_name()?.to_str()?.split_once('-')?;
@@ -135,7 +141,7 @@ pub(crate) fn day_of(time: Timestamp) -> Date {
     time.to_zoned(TimeZone::UTC).date()
 }
 
-fn entries_if_present(folder: &Path) -> io::Result<Vec<PathBuf>> {
+pub(crate) fn entries_if_present(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let entries = match fs::read_dir(folder) {
         Ok(entries) => entries,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),

@@ -9,7 +9,7 @@ use flate2::read::MultiGzDecoder;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use crate::layout::{Batch, FullFile, batches, day_of, full_files};
+use crate::layout::{Batch, FullFile, batches, day_of, full_files, pieces_in};
 use crate::record::MAX_LINE_BYTES;
 
 pub struct Reader {
@@ -19,12 +19,16 @@ pub struct Reader {
     last_number: u64,
     /// The start of a line that the Port is still writing.
     partial_line: Vec<u8>,
+    /// Putting a batch's lines in order takes as much memory as the file that they came from.
+    keeps_order: bool,
 }
 
 enum Source {
     Nothing,
     /// The lines that are left of a batch.
     Batch(std::vec::IntoIter<Vec<u8>>),
+    /// A batch that is read piece by piece.
+    Pieces(Box<Pieces>),
     FullFile(BufReader<File>),
     /// This was the log itself when it was opened, so it had no number yet.
     Log(BufReader<File>),
@@ -38,6 +42,15 @@ impl Reader {
             source: Source::Nothing,
             last_number: 0,
             partial_line: Vec::new(),
+            keeps_order: true,
+        }
+    }
+
+    /// As [`Self::new`], for a caller that only counts. It holds one line at a time.
+    pub fn in_any_order(path: &Path) -> Self {
+        Self {
+            keeps_order: false,
+            ..Self::new(path)
         }
     }
 
@@ -79,10 +92,16 @@ impl Reader {
         }
     }
 
+    /// What follows the last newline.
+    pub fn take_unfinished_line(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.partial_line)
+    }
+
     fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
         let file = match &mut self.source {
             Source::Nothing => return Ok(None),
             Source::Batch(lines) => return Ok(lines.next()),
+            Source::Pieces(pieces) => return pieces.next_line(),
             Source::FullFile(file) | Source::Log(file) => file,
         };
         let line = &mut self.partial_line;
@@ -115,7 +134,12 @@ impl Reader {
         if let Some(batch) = next_batch
             && next_full_file.is_none_or(|file| batch.number <= file.number)
         {
-            self.source = Source::Batch(lines_of(batch)?.into_iter());
+            let pieces = Pieces::of(batch)?;
+            self.source = if self.keeps_order {
+                Source::Batch(pieces.into_ordered_lines()?.into_iter())
+            } else {
+                Source::Pieces(Box::new(pieces))
+            };
             self.last_number = batch.number;
         } else if let Some(full_file) = next_full_file {
             // If the file has just been archived, the next call finds it there.
@@ -152,40 +176,75 @@ impl Reader {
 impl Source {
     fn metadata(&self) -> io::Result<Option<Metadata>> {
         match self {
-            Self::Nothing | Self::Batch(_) => Ok(None),
+            Self::Nothing | Self::Batch(_) | Self::Pieces(_) => Ok(None),
             Self::FullFile(file) | Self::Log(file) => Ok(Some(file.get_ref().metadata()?)),
         }
     }
 }
 
-/// Returns a batch's lines in the order of their times. Together they are no larger than the file that they came from.
-fn lines_of(batch: &Batch) -> io::Result<Vec<Vec<u8>>> {
-    let mut lines = Vec::new();
-    for piece in batch.pieces()? {
-        // The Port may have pruned it since it was listed.
-        let Some(file) = open_if_present(&piece)? else {
-            continue;
-        };
-        for line in BufReader::new(MultiGzDecoder::new(file)).split(b'\n') {
-            let mut line =
-                line.map_err(|error| io::Error::other(format!("{}: {error}", piece.display())))?;
-            line.push(b'\n');
-            lines.push(line);
-        }
-    }
-    lines.sort_by_cached_key(|line| time_of(line));
-    Ok(lines)
+struct Pieces {
+    unread: Vec<PathBuf>,
+    open: Option<(PathBuf, BufReader<MultiGzDecoder<File>>)>,
 }
 
-/// A line that is no record has no time, and so sorts first.
-fn time_of(line: &[u8]) -> Option<Timestamp> {
+impl Pieces {
+    fn of(batch: &Batch) -> io::Result<Self> {
+        Ok(Self {
+            unread: pieces_in(&batch.folder)?,
+            open: None,
+        })
+    }
+
+    fn next_line(&mut self) -> io::Result<Option<Vec<u8>>> {
+        loop {
+            if let Some((piece, lines)) = &mut self.open {
+                let name_piece = |error| io::Error::other(format!("{}: {error}", piece.display()));
+                if let Some(line) = read_whole_line(lines).map_err(name_piece)? {
+                    return Ok(Some(line));
+                }
+            }
+            let Some(piece) = self.unread.pop() else {
+                return Ok(None);
+            };
+            // The Port may have pruned it since it was listed.
+            let file = open_if_present(&piece)?;
+            self.open = file.map(|file| (piece, BufReader::new(MultiGzDecoder::new(file))));
+        }
+    }
+
+    fn into_ordered_lines(mut self) -> io::Result<Vec<Vec<u8>>> {
+        let mut lines = Vec::new();
+        while let Some(line) = self.next_line()? {
+            lines.push(line);
+        }
+        lines.sort_by_cached_key(|line| order_of(line));
+        Ok(lines)
+    }
+}
+
+/// Records from before the chain have only their times. A line that is no record sorts first.
+fn order_of(line: &[u8]) -> Option<(Option<u64>, Timestamp)> {
     #[derive(Deserialize)]
-    struct Timed {
+    struct Order {
+        seq: Option<u64>,
         time: Timestamp,
     }
 
-    let timed: Timed = serde_json::from_slice(line).ok()?;
-    Some(timed.time)
+    let order: Order = serde_json::from_slice(line).ok()?;
+    Some((order.seq, order.time))
+}
+
+/// For a file that no longer grows. The line ends in a newline, even if it was cut off or too long.
+pub(crate) fn read_whole_line(lines: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
+    let mut line = Vec::new();
+    lines.take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
+    if line.is_empty() {
+        return Ok(None);
+    }
+    if !line.ends_with(b"\n") {
+        line.push(b'\n');
+    }
+    Ok(Some(line))
 }
 
 /// Whether the open file is the one that `path` names at present.
@@ -193,7 +252,7 @@ fn is_at(open: &Metadata, path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|named| named.dev() == open.dev() && named.ino() == open.ino())
 }
 
-fn open_if_present(path: &Path) -> io::Result<Option<File>> {
+pub(crate) fn open_if_present(path: &Path) -> io::Result<Option<File>> {
     match File::open(path) {
         Ok(file) => Ok(Some(file)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -221,6 +280,7 @@ mod tests {
         };
         LogFiles {
             path: folder.join("audit.jsonl"),
+            head_file: folder.join("head.json"),
             max_bytes: 5,
             keep: 2,
             retention,
@@ -253,7 +313,7 @@ mod tests {
                     files.append(&line).unwrap();
                     written += &line;
                 }
-                files.archive_and_prune(Timestamp::now()).unwrap();
+                files.archive_and_prune(Timestamp::now(), &cloudtaser_protocol::SecretKey::generate()).unwrap();
                 read += &drain(&mut reader, reads);
             }
             prop_assert_eq!(read + &drain(&mut reader, 99), written);

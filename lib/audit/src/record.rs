@@ -3,7 +3,7 @@
 use std::fmt;
 
 use cloudtaser_protocol::random_bytes;
-use cloudtaser_protocol::text::{clipped, printable, printable_json};
+use cloudtaser_protocol::text::{clipped, printable};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,8 @@ pub enum Event {
     Delivery,
     /// Values for a wrapper that is already running.
     Rotation,
+    /// Values for a process that has entered a container.
+    Exec,
     /// A request for a certificate.
     Certificate,
     /// The Port records a watch only when it refuses it.
@@ -72,6 +74,9 @@ pub struct Container {
     /// Whether the broker said that the node keeps other processes out of it.
     #[serde(default)]
     pub enforced: bool,
+    /// Whether the broker said that the asker has entered the container, and is not its app.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exec: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -177,6 +182,7 @@ impl Event {
         match self {
             Self::Delivery => "delivery",
             Self::Rotation => "rotation",
+            Self::Exec => "exec",
             Self::Certificate => "certificate",
             Self::Watch => "watch",
             Self::Renewal => "renewal",
@@ -209,14 +215,6 @@ impl Verdict {
             Self::Allowed => None,
             Self::Refused { reason, .. } | Self::Failed { reason, .. } => Some(reason),
         }
-    }
-}
-
-impl Entry {
-    /// The line as it is stored, with its newline.
-    pub fn to_line(&self) -> String {
-        // Only a map with keys that are no text could fail.
-        printable_json(&serde_json::to_string(self).unwrap_or_default()) + "\n"
     }
 }
 

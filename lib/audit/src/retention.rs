@@ -5,9 +5,11 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use cloudtaser_protocol::SecretKey;
 use jiff::civil::Date;
 
-use crate::layout::{Owner, batches, parse_piece_name};
+use crate::deletions;
+use crate::layout::{Owner, batches, parse_piece_name, pieces_in};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Retention {
@@ -39,10 +41,10 @@ struct ClusterPieces(BTreeMap<Owner, Vec<Piece>>);
 
 impl Retention {
     /// Returns what each cluster takes afterwards.
-    pub(crate) fn prune(&self, log: &Path, today: Date) -> io::Result<Vec<Usage>> {
+    pub(crate) fn prune(&self, log: &Path, today: Date, key: &SecretKey) -> io::Result<Vec<Usage>> {
         let room = self.bytes_of_each_cluster;
         let mut usage = Vec::new();
-        for (cluster, mut pieces) in self.delete_expired_and_list_the_rest(log, today)? {
+        for (cluster, mut pieces) in self.mark_expired_and_list_the_rest(log, today)? {
             // These two are from before the cut, so that the warning stays while records are being lost.
             let is_running_out = pieces.bytes_in_a_week() > room / 5 * 4;
             let largest_namespace = pieces.largest_namespace();
@@ -54,26 +56,33 @@ impl Retention {
                 largest_namespace,
             });
         }
+        deletions::delete_marked_batches(log, key)?;
+        for batch in batches(log)? {
+            deletions::delete_marked_pieces(&batch.folder, key)?;
+        }
         Ok(usage)
     }
 
-    fn delete_expired_and_list_the_rest(
+    fn mark_expired_and_list_the_rest(
         &self,
         log: &Path,
         today: Date,
     ) -> io::Result<BTreeMap<String, ClusterPieces>> {
         let mut by_cluster = BTreeMap::<String, ClusterPieces>::new();
+        // A clock that was set back can make a later batch look older. It waits for the earlier ones.
+        let mut keeps_an_earlier_batch = false;
         for batch in batches(log)? {
             let age_in_days = today.duration_since(batch.last_day).as_hours() / 24;
-            if age_in_days > self.days.into() {
-                fs::remove_dir_all(&batch.folder)?;
+            if age_in_days > self.days.into() && !keeps_an_earlier_batch {
+                deletions::mark(&batch.folder)?;
                 tracing::info!(
                     "deleted {}, which is beyond audit_keep_days",
                     batch.folder.display()
                 );
                 continue;
             }
-            for file in batch.pieces()? {
+            keeps_an_earlier_batch = true;
+            for file in pieces_in(&batch.folder)? {
                 let Some((cluster, owner)) = parse_piece_name(&file) else {
                     continue;
                 };
@@ -119,7 +128,7 @@ impl ClusterPieces {
 
     fn shrink_to(&mut self, room: u64) -> io::Result<()> {
         while let Some(piece) = self.take_next_to_delete(room) {
-            fs::remove_file(&piece.file)?;
+            deletions::mark(&piece.file)?;
             tracing::warn!(
                 "deleted {} before its time, since its cluster is over audit_cluster_megabytes",
                 piece.file.display()

@@ -3,6 +3,7 @@
 //!
 //! `server` accepts a wrapper's connection, `requests` decides the answer, and `pipe` carries the bytes afterwards.
 
+mod exec;
 mod limits;
 mod metrics;
 mod pipe;

@@ -4,7 +4,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
-use cloudtaser_kube_api::pod::READABLE_PREFIX;
+use cloudtaser_kube_api::container_paths::variable_paths;
+use cloudtaser_kube_api::pod::{CURRENT_PREFIX, READABLE_PREFIX};
 use cloudtaser_kube_api::{CallError, call, events};
 use cloudtaser_protocol::launch::may_have_lease;
 use cloudtaser_protocol::text::clipped;
@@ -16,9 +17,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, Resource, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::pod::{container_named, rotates_by_restart, variable_paths};
+use crate::pod::{container_named, rotates_by_restart};
 use crate::replacement::{self, Progress};
 
 /// A container gets one Event of each reason in this time, however much it reports.
@@ -45,6 +46,10 @@ pub async fn handle(
         }
         Kind::Readable => {
             set_readable_condition(api, pod, container, Readability::Readable).await?;
+            return Ok(ReportReply::default());
+        }
+        Kind::CheckedCurrent | Kind::CheckedOutdated | Kind::CheckFailed => {
+            set_condition(api, pod, current_condition(container, report, &message)?).await?;
             return Ok(ReportReply::default());
         }
         Kind::Outdated => {
@@ -197,6 +202,30 @@ async fn set_readable_condition(
         "message": message,
         "lastTransitionTime": Time(Timestamp::now()),
     });
+    set_condition(api, pod, condition).await
+}
+
+/// `target workloads` reads this condition.
+fn current_condition(container: &str, report: &Report, message: &str) -> Result<Value, Refusal> {
+    let (status, reason) = match report.kind() {
+        Kind::CheckedCurrent => ("True", "Current"),
+        Kind::CheckedOutdated => ("False", "Outdated"),
+        _ => ("Unknown", "CheckFailed"),
+    };
+    let Ok(check) = Timestamp::from_second(report.check) else {
+        return Err(Reason::Malformed.refuse("the check is not named by a time", ""));
+    };
+    Ok(json!({
+        "type": format!("{CURRENT_PREFIX}{container}"),
+        "status": status,
+        "reason": reason,
+        "message": message,
+        "lastProbeTime": Time(check),
+        "lastTransitionTime": Time(Timestamp::now()),
+    }))
+}
+
+async fn set_condition(api: &Client, pod: &Pod, condition: Value) -> Result<(), Refusal> {
     let patch = Patch::Strategic(json!({
         "metadata": { "uid": pod.uid() },
         "status": { "conditions": [condition] },

@@ -5,25 +5,27 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use cloudtaser_control::Protected;
+use cloudtaser_kube_api::container_paths::paths_of_other_containers;
 use cloudtaser_kube_api::pod::{controller_of, has_a_replacer, runs_to_completion};
 use cloudtaser_protocol::image::with_digest;
 use cloudtaser_protocol::limits::VOUCHER_LIFETIME;
 use cloudtaser_protocol::wire::vouch_reply::Outcome;
+use cloudtaser_protocol::wire::vouch_request::Asker;
 use cloudtaser_protocol::wire::{
-    DirectStore, ImageCommand, Protection, VouchRequest, Vouched, Voucher,
+    DirectStore, ImageCommand, Protection, ReportReply, VouchRequest, Vouched, Voucher,
 };
-use cloudtaser_protocol::{PublicKey, Refusal, SecretKey, voucher};
+use cloudtaser_protocol::{Feature, PublicKey, Refusal, SecretKey, voucher};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
 use crate::limits::{Limits, RequestKind};
 use crate::pipe::Pipe;
-use crate::pod::{container_named, paths_of_other_containers, rotates_by_restart};
+use crate::pod::{container_named, rotates_by_restart};
 use crate::pod_check::{CheckedPod, PodChecker};
 use crate::protection::PodProtector;
-use crate::reports;
 use crate::uplink::Uplink;
+use crate::{exec, reports};
 
 pub struct RequestHandler {
     pub cluster_key: SecretKey,
@@ -53,7 +55,7 @@ impl Answer {
 impl RequestHandler {
     pub async fn answer(
         &self,
-        request: VouchRequest,
+        mut request: VouchRequest,
         wrapper_key: PublicKey,
         from: IpAddr,
     ) -> Result<Answer, Refusal> {
@@ -68,19 +70,40 @@ impl RequestHandler {
             "checked a pod"
         );
 
-        // This comes before the uplink, so that a pod that must wait for the uplink is protected while it waits.
-        let protected = self
-            .pod_protector
-            .protect(&pod, &claims, wrapper_key, request.keeps_key)
-            .await?;
+        let api = &self.pod_checker.api;
+        let is_exec = request.asker() == Asker::Exec;
+        claims.exec = request.asker() != Asker::Container;
+        let protected = if is_exec {
+            if self.direct_store.is_some() {
+                return Err(exec::refusal_in_direct_mode());
+            }
+            exec::check_allowed(api, &claims.namespace, &pod).await?;
+            // An older Port would record it as the app's own delivery.
+            request.features.push(Feature::Exec.name().into());
+            // The agent does not protect it, so its voucher never says `enforced`.
+            None
+        } else {
+            // This comes before the uplink, so that a pod that must wait for the uplink is protected while it waits.
+            self.pod_protector
+                .protect(&pod, &claims, wrapper_key, request.keeps_key)
+                .await?
+        };
 
         if let Some(report) = &request.report {
-            let api = &self.pod_checker.api;
-            let reply = reports::handle(api, &pod, &claims.container, report).await?;
+            // What happens to an exec says nothing about its pod.
+            let reply = if is_exec {
+                ReportReply::default()
+            } else {
+                reports::handle(api, &pod, &claims.container, report).await?
+            };
             return Ok(Answer::without_pipe(Outcome::Heard(reply)));
         }
 
         let mut vouched = describe_pod(&pod, &claims.container)?;
+        if is_exec {
+            vouched.replaceable = false;
+            vouched.runs_once = true;
+        }
         vouched.address_unchecked = !self.pod_checker.check_address;
         vouched.has_features = true;
         if let Some(protected) = protected {

@@ -62,6 +62,7 @@ impl BrokerDialer {
             pod_token: Some(pod_token),
             container: self.config.container.clone(),
             keeps_key: true,
+            asker: self.config.asker.into(),
             ..request
         };
         let reply = exchange(&mut stream, &request).map_err(at_broker)?;

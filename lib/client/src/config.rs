@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use cloudtaser_protocol::wire::vouch_request::Asker;
 use cloudtaser_protocol::{PublicKey, RoleName, Secret, text};
 
 use crate::error::{ConfigFile, LocalError};
@@ -19,6 +20,7 @@ pub struct Config {
     pub token_file: PathBuf,
     /// The name of the asking container in its pod.
     pub container: String,
+    pub asker: Asker,
     /// Without one, the workload's default role is used.
     pub role: Option<RoleName>,
     /// In direct mode, one of the allowed stores. If it is empty, the first of them is used.

@@ -19,7 +19,7 @@ pub struct Stamp {
     pub url: String,
     /// The key that signed this release, and those that may sign later ones.
     pub keys: Vec<PublicKey>,
-    /// The chart's defaults that the release has set, by their JSON pointer: its images and their platform.
+    /// The charts' defaults that the release has set, by the chart's name and a JSON pointer: the images and their platforms.
     #[serde(default)]
     pub chart_values: BTreeMap<String, serde_json::Value>,
 }

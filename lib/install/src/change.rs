@@ -31,6 +31,14 @@ pub struct Change {
 }
 
 impl Change {
+    pub fn is_any(&self) -> bool {
+        self.remove
+            || self.purge
+            || self.tenant.is_some()
+            || self.address.is_some()
+            || self.listen.is_some()
+    }
+
     pub fn check_for(&self, part: Part) -> Result<()> {
         let has_relay_flags =
             self.tenant.is_some() || self.address.is_some() || self.listen.is_some();

@@ -8,6 +8,9 @@ use k8s_openapi::jiff::Timestamp;
 /// Followed by a container's name, it is the type of the pod's condition that says whether that container's secrets can
 /// still be read.
 pub const READABLE_PREFIX: &str = "secrets.cloudtaser.io/";
+/// The same for the condition that says whether its app has the store's values. Its `lastProbeTime` names the check that
+/// it answers.
+pub const CURRENT_PREFIX: &str = "current.secrets.cloudtaser.io/";
 
 /// The init containers, and then the others.
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {

@@ -18,8 +18,9 @@ pub const PATH_VARIABLE: &str = "CLOUDTASER_PORT_CONFIG";
 const VERSION: u32 = 1;
 const CACHE_FILE: &str = "registry-cache.json";
 const MEMORY_FILE: &str = "withdrawals.json";
+const AUDIT_HEAD_FILE: &str = "audit-head.json";
 
-/// These two together keep about 1 GiB, or some three million records, before the archive.
+/// These two together keep about 1 GiB, or some 1.6 million records, before the archive.
 const DEFAULT_AUDIT_MAX_MEGABYTES: u32 = 64;
 const DEFAULT_AUDIT_KEEP_FILES: u32 = 16;
 const DEFAULT_AUDIT_KEEP_DAYS: u32 = 90;
@@ -51,6 +52,8 @@ pub struct PortConfig {
     cluster_max_streams: Option<NonZeroU32>,
     cluster_requests_per_second: Option<NonZeroU32>,
     metrics_port: Option<NonZeroU16>,
+    /// A token of the cluster that this Port runs in, which it then does not serve.
+    pub host_cluster_token_file: Option<PathBuf>,
     pub store: StoreConfig,
     /// The settings file itself.
     #[serde(skip)]
@@ -87,6 +90,7 @@ impl PortConfig {
             cache_file: None,
             poll_seconds: None,
             metrics_port: None,
+            host_cluster_token_file: None,
             cluster_max_streams: None,
             cluster_requests_per_second: None,
             store,
@@ -158,6 +162,7 @@ impl PortConfig {
         );
         LogFiles {
             path: self.resolve(&self.audit_file),
+            head_file: self.state_folder().join(AUDIT_HEAD_FILE),
             max_bytes: bytes_in(file_megabytes),
             keep: given_or(self.audit_keep_files, DEFAULT_AUDIT_KEEP_FILES) as usize,
             retention: Retention {

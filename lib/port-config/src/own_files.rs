@@ -67,12 +67,13 @@ impl PortConfig {
     }
 
     /// The audit log is first, so that its full files and its archive are compared with all the others.
-    fn written_files(&self) -> [UsedFile; 9] {
+    fn written_files(&self) -> [UsedFile; 10] {
         let key = self.resolve(&self.key_file);
         let memory = self.memory_file();
         let status = status::file(&self.path);
         [
             UsedFile::audit_log(&self.audit().path),
+            UsedFile::new("the note of the last audit record", &self.audit().head_file),
             UsedFile::new("cache_file", &self.cache_file()),
             UsedFile::new("the record of withdrawals", &memory),
             UsedFile::new("the record of withdrawals", &damaged_memory_file(&memory)),
@@ -88,6 +89,12 @@ impl PortConfig {
         let mut files = Vec::new();
         if let Some(ca_file) = &self.store.ca_file {
             files.push(UsedFile::new("store.ca_file", &self.resolve(ca_file)));
+        }
+        if let Some(token_file) = &self.host_cluster_token_file {
+            files.push(UsedFile::new(
+                "host_cluster_token_file",
+                &self.resolve(token_file),
+            ));
         }
         if let Some(client) = &self.store.client_certificate {
             let certificate = self.resolve(&client.certificate_file);

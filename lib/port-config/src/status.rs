@@ -23,6 +23,9 @@ pub struct PortStatus {
     pub clusters: Vec<ClusterStatus>,
     /// The last one since the Port started.
     pub last_delivery: Option<Timestamp>,
+    /// Whether a restart might help.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stuck: bool,
 }
 
 #[derive(Serialize, Deserialize)]

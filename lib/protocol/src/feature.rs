@@ -4,14 +4,16 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
     Certificates,
+    Exec,
     Templates,
     StandIns,
     StaticRoles,
 }
 
 impl Feature {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Certificates,
+        Self::Exec,
         Self::Templates,
         Self::StandIns,
         Self::StaticRoles,
@@ -21,6 +23,7 @@ impl Feature {
     pub fn name(self) -> &'static str {
         match self {
             Self::Certificates => "certificates",
+            Self::Exec => "exec records",
             Self::Templates => "templates",
             Self::StandIns => "stand-ins",
             Self::StaticRoles => "static roles",

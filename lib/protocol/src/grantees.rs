@@ -9,7 +9,7 @@ use crate::text::trim;
 use crate::{Invalid, RoleName, Workload};
 
 /// Written `NAMESPACE[,NAMESPACE…]/SERVICE_ACCOUNT`, where `*` stands for any text within a name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Grantees {
     pub namespaces: BTreeSet<String>,
     pub service_account: String,

@@ -65,6 +65,8 @@ pub const POD_FACTS: [(&str, &str); 5] = [
 ];
 /// The name of a file beside the pod's token. When its content changes, the wrapper renews its certificates.
 pub const REISSUE_FILE: &str = "reissue";
+/// The same for a file with a time in seconds. When that changes, the wrapper compares the app's values with the store's.
+pub const CHECK_FILE: &str = "check";
 pub const EXEC_MODE: &str = "EXEC_MODE";
 /// The path of the library to preload.
 pub const INTERPOSER: &str = "INTERPOSER";
@@ -110,6 +112,8 @@ pub const PRE_STOP: &str = "PRE_STOP";
 
 /// Without this first argument the wrapper refuses [`STAND_INS`], which an `envFrom` or an image could otherwise supply.
 pub const WITH_STAND_INS: &str = "--with-stand-ins";
+/// With this first argument, the wrapper gives the container's variables to a command that `kubectl exec` has started.
+pub const EXEC: &str = "--exec";
 
 // With one of these as its first argument, the wrapper does another job than starting the app.
 pub const INSTALL: &str = "--install";

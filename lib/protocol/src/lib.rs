@@ -81,7 +81,15 @@ macro_rules! serde_as_text {
         }
     )+};
 }
-serde_as_text!(Label, PublicKey, RelayAddress, RoleName, SecretPath);
+serde_as_text!(
+    Grantees,
+    Label,
+    PathPattern,
+    PublicKey,
+    RelayAddress,
+    RoleName,
+    SecretPath
+);
 
 /// Property tests run from one seed, so that a failure repeats.
 #[cfg(test)]

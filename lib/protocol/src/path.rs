@@ -61,7 +61,7 @@ impl fmt::Display for SecretPath {
 }
 
 /// What a grant covers: a path that may have the store's wildcards, `+` for one segment and a final `*`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PathPattern(String);
 
 impl PathPattern {

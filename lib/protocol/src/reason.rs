@@ -26,6 +26,7 @@ pub enum Reason {
     NotFirstProcess,
     AlreadyWatched,
     NotEnforced,
+    ExecNotAllowed,
     VoucherInvalid,
     ClockSkew,
     UnknownCluster,
@@ -82,6 +83,7 @@ pub enum Reason {
     SigningKeyUnknown,
     AuditUnavailable,
     BrokerOutdated,
+    PortInCluster,
 
     /// A name that this release does not know, from a later one.
     Other,
@@ -99,6 +101,7 @@ impl Reason {
         Self::NotFirstProcess,
         Self::AlreadyWatched,
         Self::NotEnforced,
+        Self::ExecNotAllowed,
         Self::VoucherInvalid,
         Self::ClockSkew,
         Self::UnknownCluster,
@@ -147,6 +150,7 @@ impl Reason {
         Self::SigningKeyUnknown,
         Self::AuditUnavailable,
         Self::BrokerOutdated,
+        Self::PortInCluster,
     ];
 
     pub fn name(self) -> &'static str {
@@ -160,6 +164,7 @@ impl Reason {
             Self::NotFirstProcess => "NotFirstProcess",
             Self::AlreadyWatched => "AlreadyWatched",
             Self::NotEnforced => "NotEnforced",
+            Self::ExecNotAllowed => "ExecNotAllowed",
             Self::VoucherInvalid => "VoucherInvalid",
             Self::ClockSkew => "ClockSkew",
             Self::UnknownCluster => "UnknownCluster",
@@ -208,6 +213,7 @@ impl Reason {
             Self::SigningKeyUnknown => "SigningKeyUnknown",
             Self::AuditUnavailable => "AuditUnavailable",
             Self::BrokerOutdated => "BrokerOutdated",
+            Self::PortInCluster => "PortInCluster",
             Self::Other => "Other",
         }
     }
@@ -225,14 +231,13 @@ impl Reason {
             DnsUnavailable => Some(Hop::Dns),
             PodGone | PodAddressMismatch | UnknownContainer | NotFirstProcess
             | BrokerKeyMismatch | ApiServerUnavailable | PodAddressPending | AgentNotReady
-            | BrokerUnreachable | NotIntroduced | BindingInvalid | BrokerOutdated => {
-                Some(Hop::Broker)
-            }
+            | BrokerUnreachable | NotIntroduced | BindingInvalid | BrokerOutdated
+            | ExecNotAllowed => Some(Hop::Broker),
             RelayUnreachable | RelayKeyMismatch | NotAdmitted => Some(Hop::Relay),
             VoucherInvalid | ClockSkew | UnknownCluster | ClusterSuspended | ClusterRevoked
             | IntroductionExpired | IntroductionUsed | IntroductionUnknown | TicketDead
             | PortUnreachable | PortKeyMismatch | SigningKeyUnknown | AuditUnavailable
-            | LeasesOfTwoRoles | PortOutdated => Some(Hop::Port),
+            | LeasesOfTwoRoles | PortOutdated | PortInCluster => Some(Hop::Port),
             NoGrant
             | PathDenied
             | PathMissing
@@ -265,6 +270,7 @@ impl Reason {
                 | AgentNotReady
                 | NotIntroduced
                 | ClusterSuspended
+                | PortInCluster
                 | DnsUnavailable
                 | BrokerUnreachable
                 | RelayUnreachable

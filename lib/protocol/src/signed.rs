@@ -10,6 +10,7 @@ use crate::{PublicKey, SecretKey};
 pub(crate) enum Purpose {
     Binding,
     Voucher,
+    AuditLine,
 }
 
 impl Purpose {
@@ -17,6 +18,7 @@ impl Purpose {
         let context: &[u8] = match self {
             Self::Binding => b"cloudtaser binding v1\0",
             Self::Voucher => b"cloudtaser voucher v1\0",
+            Self::AuditLine => b"cloudtaser audit v1\0",
         };
         [context, payload].concat()
     }
@@ -33,5 +35,21 @@ impl Signed {
 
     pub(crate) fn is_signed_by(&self, purpose: Purpose, key: &PublicKey) -> bool {
         key.verifies(&purpose.bytes_to_sign(&self.payload), &self.signature)
+    }
+}
+
+impl SecretKey {
+    /// Signs the digest of a line of the audit log.
+    pub fn sign_audit_line(&self, digest: &str) -> Vec<u8> {
+        self.sign(&Purpose::AuditLine.bytes_to_sign(digest.as_bytes()))
+    }
+}
+
+impl PublicKey {
+    pub fn has_signed_audit_line(&self, digest: &str, signature: &[u8]) -> bool {
+        self.verifies(
+            &Purpose::AuditLine.bytes_to_sign(digest.as_bytes()),
+            signature,
+        )
     }
 }

@@ -6,6 +6,7 @@
 //! | `clusters/<name>` | A cluster's identity, its open introduction, whether it is suspended or revoked, and its first shared grants. |
 //! | `clusters/<name>.shared-<page>` | Its further shared grants. |
 //! | `withdrawals/<page>` | The grants, Ports and relays that were taken away, for Ports to remember. |
+//! | `owners/<page>` | What each owner of a grants file has made, for `source grants apply --prune`. No Port reads it. |
 //! | `changes` | The names of the records that were written last, so that a Port reads only those. |
 //! | `tickets` | The keys that seal tickets. It is the only record that is secret. |
 //! | `locks/admin` | Who is changing roles and policies. |
@@ -18,9 +19,11 @@ mod lock;
 mod memory;
 mod mirror;
 mod name;
+mod owners;
 mod page;
 mod reading;
 mod registry;
+mod role_id;
 mod shared_grant_notes;
 mod snapshot;
 mod stored;
@@ -36,17 +39,20 @@ pub use lock::{LockError, with_lock};
 pub use memory::{Lost, RememberedWithdrawals};
 pub use mirror::{Fetched, Mirror};
 pub use name::RecordName;
+pub use owners::{Owned, Owners};
 pub use registry::Registry;
+pub use role_id::RoleId;
 pub use snapshot::{RoleWithdrawal, Snapshot};
 pub use withdrawal::{Stage, Withdrawal, Withdrawn};
 
 /// The records and folders at the top of the mount. Any other is someone else's.
-pub const TOP_LEVEL: [&str; 6] = [
+pub const TOP_LEVEL: [&str; 7] = [
     "roster",
     ticket_keys::RECORD,
     changes::RECORD,
     "clusters/",
     "withdrawals/",
+    "owners/",
     "locks/",
 ];
 

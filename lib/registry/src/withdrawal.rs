@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::name::RecordName;
 use crate::page::PageNumber;
+use crate::role_id::RoleId;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
@@ -148,15 +149,10 @@ impl Withdrawn {
 
     pub(crate) fn page(&self) -> PageNumber {
         match self.role() {
-            Some((cluster, role)) => page_of_role(cluster, role),
+            Some((cluster, role)) => RoleId::new(cluster, role).page(),
             None => PageNumber::of("roster"),
         }
     }
-}
-
-/// All the rows of one role are on one page.
-pub(crate) fn page_of_role(cluster: &Label, role: &RoleName) -> PageNumber {
-    PageNumber::of(&format!("{cluster}.{role}"))
 }
 
 impl fmt::Display for Withdrawn {

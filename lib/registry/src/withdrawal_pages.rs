@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cloudtaser_protocol::{Label, RoleName};
 use jiff::Timestamp;
 use tracing::debug;
 
@@ -10,7 +9,8 @@ use crate::error::RegistryError;
 use crate::name::RecordName;
 use crate::page::{Page, PageNumber};
 use crate::registry::Registry;
-use crate::withdrawal::{Stage, Withdrawal, Withdrawn, page_of_role};
+use crate::role_id::RoleId;
+use crate::withdrawal::{Stage, Withdrawal, Withdrawn};
 
 /// Half of what the store takes in one entry, since each quote is escaped once more.
 const MAX_PAGE_BYTES: usize = 512 << 10;
@@ -52,16 +52,26 @@ impl Registry<'_> {
         Ok(page.get(&what.key()))
     }
 
+    /// The result may have other roles too.
     pub async fn withdrawals_from(
         &self,
-        cluster: &Label,
-        role: &RoleName,
-    ) -> Result<Vec<Withdrawal>, RegistryError> {
-        let name = RecordName::Withdrawals(page_of_role(cluster, role));
-        let page = self.read_withdrawal_page(&name).await?;
-        let rows = page.readable_rows::<Withdrawal>().into_values();
-        let of_role = rows.filter(|row| row.what.role() == Some((cluster, role)));
-        Ok(of_role.collect())
+        roles: &[RoleId],
+    ) -> Result<BTreeMap<RoleId, Vec<Withdrawal>>, RegistryError> {
+        let mut by_role = BTreeMap::<RoleId, Vec<Withdrawal>>::new();
+        for number in BTreeSet::from_iter(roles.iter().map(RoleId::page)) {
+            let page = self
+                .read_withdrawal_page(&RecordName::Withdrawals(number))
+                .await?;
+            for row in page.readable_rows::<Withdrawal>().into_values() {
+                if let Some((cluster, role)) = row.what.role() {
+                    by_role
+                        .entry(RoleId::new(cluster, role))
+                        .or_default()
+                        .push(row);
+                }
+            }
+        }
+        Ok(by_role)
     }
 
     /// The withdrawals that the store may not enforce yet.

@@ -69,14 +69,16 @@ fn check_role_is_ours(role: &Role, location: &RoleLocation) -> Result<(), StoreE
 
 fn with_grantees(mut role: Role, grant: &Grant<'_>) -> Role {
     role.set("audience", POD_TOKEN_AUDIENCE);
-    role.add_to_list(
-        "bound_service_account_namespaces",
-        grant.grantees.namespaces.clone(),
-    );
-    role.add_to_list(
-        "bound_service_account_names",
-        [grant.grantees.service_account.clone()],
-    );
+    for grantees in grant.grantees {
+        role.add_to_list(
+            "bound_service_account_namespaces",
+            grantees.namespaces.clone(),
+        );
+        role.add_to_list(
+            "bound_service_account_names",
+            [grantees.service_account.clone()],
+        );
+    }
     role
 }
 
@@ -86,7 +88,7 @@ fn check_admits_no_others(
     stored_role: Option<&Role>,
     grant: &Grant<'_>,
 ) -> Result<(), StoreError> {
-    let mut intended = BTreeSet::from_iter(grant.grantees.patterns());
+    let mut intended = BTreeSet::from_iter(grant.workloads());
     if let Some(role) = stored_role {
         intended.extend(role.workloads());
     }

@@ -4,7 +4,6 @@
 //! is safe to stop in.
 
 use cloudtaser_protocol::call::Operation;
-use cloudtaser_protocol::image::grant_patterns;
 use cloudtaser_protocol::{Grantees, Label, PathPattern, RoleName};
 use tracing::debug;
 
@@ -18,19 +17,25 @@ use crate::request::Token;
 use crate::role::{Demands, Role, RoleLocation};
 
 /// Without a period, a token outlives the deletion of its role by up to 32 days.
-const TOKEN_PERIOD_SECONDS: u64 = 3600;
+pub const TOKEN_PERIOD_SECONDS: u64 = 3600;
 
 pub struct Grant<'a> {
     pub cluster: &'a Label,
-    pub grantees: &'a Grantees,
+    pub grantees: &'a [Grantees],
     pub role: &'a RoleName,
     pub paths: &'a [PathPattern],
-    /// Once a role has this demand, a later grant does not remove it.
-    pub require_enforced: bool,
-    /// If any are given, they replace the role's. Each may have `*`.
-    pub images: &'a [String],
+    pub demands: &'a Demands,
+    /// Otherwise a role that demands enforcement goes on doing so, and keeps its images unless others are given.
+    pub replaces_demands: bool,
     /// In seconds. If it is given, it replaces the role's.
     pub token_period: Option<u64>,
+}
+
+impl Grant<'_> {
+    /// Each is `NAMESPACE/SERVICE_ACCOUNT`, or a pattern with `*`.
+    pub fn workloads(&self) -> Vec<String> {
+        self.grantees.iter().flat_map(Grantees::patterns).collect()
+    }
 }
 
 pub struct GrantPlan {
@@ -138,6 +143,7 @@ impl Store {
             denied_paths: policy.denied_paths(),
             other_policies,
             demands: new_role.demands(),
+            token_period: new_role.number("token_period"),
         };
         Ok(GrantPlan {
             before,
@@ -187,20 +193,23 @@ fn with_grantees_and_demands(mut role: Role, grant: &Grant<'_>) -> Role {
 
     // Binding `sub` admits exact pairs. Lists of namespaces and service accounts would admit every pairing.
     let mut subjects = role.bound_claim("sub");
-    for pattern in grant.grantees.patterns() {
+    for pattern in grant.workloads() {
         subjects.insert(subject(grant.cluster, pattern));
     }
     role.bind_claim("sub", subjects);
     role.bind_claim("cluster", grant.cluster);
-    if grant.grantees.to_string().contains('*') {
+    if grant
+        .workloads()
+        .iter()
+        .any(|pattern| pattern.contains('*'))
+    {
         role.set("bound_claims_type", "glob");
     }
 
-    let images = grant.images.iter().flat_map(|image| grant_patterns(image));
-    role.add_demands(&Demands {
-        require_enforced: grant.require_enforced,
-        images: images.collect(),
-    });
+    if grant.replaces_demands {
+        role.drop_demands();
+    }
+    role.add_demands(grant.demands);
     role
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cloudtaser_protocol::{Label, RoleName, covers, wildmatch};
 use futures::{StreamExt, TryStreamExt, stream};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::client::{CONCURRENT_READS, Store};
 use crate::error::StoreError;
@@ -13,7 +13,7 @@ use crate::request::Token;
 use crate::role::{Demands, Role, RoleLocation};
 
 /// Who can read what, under one role.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RoleAccess {
     pub cluster: String,
     pub role: String,
@@ -25,6 +25,9 @@ pub struct RoleAccess {
     pub other_policies: Vec<String>,
     #[serde(flatten)]
     pub demands: Demands,
+    /// In seconds.
+    #[serde(skip)]
+    pub token_period: u64,
 }
 
 impl RoleAccess {
@@ -121,6 +124,7 @@ impl Store {
             denied_paths: denied.into_iter().collect(),
             other_policies,
             demands: role.demands(),
+            token_period: role.number("token_period"),
         })
     }
 }

@@ -60,7 +60,7 @@ pub use direct_lock::DirectLock;
 pub use document::Document;
 pub use engines::PathKind;
 pub use error::{ReadError, StoreError};
-pub use grant::{Grant, GrantPlan};
+pub use grant::{Grant, GrantPlan, TOKEN_PERIOD_SECONDS};
 pub use import::Imported;
 pub use inventory::RoleAccess;
 pub use kubernetes_auth::{KubernetesMount, Reviewer};

@@ -11,7 +11,7 @@ use crate::request::Token;
 use crate::role::{Demands, Role, RoleLocation};
 
 /// Workloads and paths, spelt as they were granted.
-#[derive(Clone, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Removal {
     pub workloads: Vec<String>,
     pub paths: Vec<String>,

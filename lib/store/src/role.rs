@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use cloudtaser_protocol::image::grant_patterns;
 use cloudtaser_protocol::wildmatch;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -168,6 +169,13 @@ impl Role {
         }
     }
 
+    pub(crate) fn drop_demands(&mut self) {
+        if let Some(Value::Object(claims)) = self.0.get_mut("bound_claims") {
+            claims.remove("enforced");
+            claims.remove("image");
+        }
+    }
+
     /// The values that a claim is bound to.
     pub(crate) fn bound_claim(&self, name: &str) -> BTreeSet<String> {
         let claims = self.0.get("bound_claims");
@@ -221,6 +229,35 @@ impl Role {
 }
 
 impl Demands {
+    /// `images` are as an administrator names them.
+    pub fn new(require_enforced: bool, images: &[String]) -> Self {
+        let patterns = BTreeSet::from_iter(images.iter().flat_map(|image| grant_patterns(image)));
+        Self {
+            require_enforced,
+            images: patterns.into_iter().collect(),
+        }
+    }
+
+    /// The images that [`Self::new`] was given. It returns `None` for patterns that another tool wrote.
+    pub fn images_as_named(&self) -> Option<Vec<String>> {
+        let mut shortest_first = self.images.clone();
+        shortest_first.sort_by_key(String::len);
+        let mut named = Vec::new();
+        let mut covered = BTreeSet::new();
+        for image in shortest_first {
+            if !covered.contains(&image) {
+                covered.extend(grant_patterns(&image));
+                named.push(image);
+            }
+        }
+        named.sort();
+        if covered.iter().eq(&self.images) {
+            Some(named)
+        } else {
+            None
+        }
+    }
+
     pub fn are_met_by(&self, image: &str, is_enforced: bool) -> bool {
         let allows_image =
             self.images.is_empty() || self.images.iter().any(|pattern| wildmatch(pattern, image));

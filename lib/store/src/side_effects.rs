@@ -27,7 +27,7 @@ impl GrantPlan {
         let change = RoleChange {
             before,
             after: &self.after,
-            named_workloads: grant.grantees.patterns().into_iter().collect(),
+            named_workloads: grant.workloads(),
             named_paths: grant.paths.iter().map(|path| path.as_str()).collect(),
         };
         change.side_effects()
@@ -133,6 +133,7 @@ mod tests {
             paths: vec!["kv/old".into()],
             denied_paths: Vec::new(),
             other_policies: Vec::new(),
+            token_period: 0,
             demands: Demands {
                 require_enforced: false,
                 images: vec![image.into()],

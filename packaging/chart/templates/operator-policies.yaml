@@ -82,8 +82,8 @@ spec:
       expression: >-
         [variables.status, variables.oldStatus].all(status, status.all(key,
           key == 'conditions' || variables.status[?key] == variables.oldStatus[?key])) &&
-        variables.status.?conditions.orValue([]).filter(it, !it.type.startsWith('secrets.cloudtaser.io/')) ==
-          variables.oldStatus.?conditions.orValue([]).filter(it, !it.type.startsWith('secrets.cloudtaser.io/'))
+        variables.status.?conditions.orValue([]).filter(it, !it.type.matches('^(current[.])?secrets[.]cloudtaser[.]io/')) ==
+          variables.oldStatus.?conditions.orValue([]).filter(it, !it.type.matches('^(current[.])?secrets[.]cloudtaser[.]io/'))
     - message: CloudTaser's operator may only change the cluster key of an injected pod
       expression: >-
         ('cloudtaser.io/cluster-key' in variables.old || variables.releasesFromJob && variables.new == variables.old) &&

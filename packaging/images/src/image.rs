@@ -1,16 +1,21 @@
 //! Packs a program or a folder into an image of one layer.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cloudtaser_protocol::launch::{self, DIRECT_WRAPPER_NAME};
+use data_encoding::BASE64;
 use serde_json::{Value, json};
+
+use crate::build::{Architecture, Build};
+use crate::libraries::shared_libraries;
 
 /// The user of each program's image. Admission relies on its not being root.
 const USER: &str = "65532:65532";
 const WRAPPER_NAME: &str = "cloudtaser-wrapper";
+const PORT_NAME: &str = "cloudtaser-port";
+const CLI_NAME: &str = "cloudtaser-cli";
 const CAP_SETFCAP: u32 = 31;
 
 type Layer = tar::Builder<Vec<u8>>;
@@ -26,11 +31,12 @@ pub struct Image {
 }
 
 impl Image {
-    /// An image that holds one program and any shared libraries that it loads. The wrapper's image also gets the
-    /// wrapper's build for direct mode, from the same folder.
-    pub fn of_program(program: &Path, name: &str) -> Result<Self> {
+    /// An image that holds one program and any shared libraries that it loads. From the same folder, the wrapper's image
+    /// also gets the wrapper's build for direct mode, and the Port's image the CLI.
+    pub fn of_program(program: &Path, name: &str, build: &Build) -> Result<Self> {
         let mut layer = Layer::new(Vec::new());
         layer.mode(tar::HeaderMode::Deterministic);
+        let mut libraries = shared_libraries(program, build)?;
         if name == WRAPPER_NAME {
             let direct_build = program.with_file_name(DIRECT_WRAPPER_NAME);
             append_wrapper(&mut layer, name, program)?;
@@ -38,12 +44,19 @@ impl Image {
         } else {
             append_program(&mut layer, name, program)?;
         }
-        for library in shared_libraries(program)? {
-            layer.append_file(library.strip_prefix("/")?, &mut File::open(&library)?)?;
+        if name == PORT_NAME {
+            let cli = program.with_file_name(CLI_NAME);
+            append_program(&mut layer, CLI_NAME, &cli)?;
+            libraries.extend(shared_libraries(&cli, build)?);
+            append_public_roots(&mut layer)?;
+        }
+        for library in libraries {
+            layer.append_file(&library, &mut File::open(build.root.join(&library))?)?;
         }
         Ok(Self {
-            platform: host_platform(),
-            config: json!({ "Entrypoint": [format!("/{name}")], "User": USER }),
+            platform: build.architecture.platform(),
+            // With this PATH, the commands that our programs print work after `kubectl exec`.
+            config: json!({ "Entrypoint": [format!("/{name}")], "User": USER, "Env": ["PATH=/"] }),
             layer: layer.into_inner()?,
         })
     }
@@ -62,12 +75,7 @@ impl Image {
 
 /// The platform of the programs built here, as `os/architecture`.
 pub fn host_platform() -> String {
-    let architecture = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
-    format!("linux/{architecture}")
+    Architecture::HOST.platform()
 }
 
 /// The wrapper's file permits CAP_SETFCAP. The copy step can only use that where admission grants it too, which
@@ -86,20 +94,22 @@ fn append_program(layer: &mut Layer, name: &str, program: &Path) -> Result<()> {
     Ok(())
 }
 
-fn shared_libraries(program: &Path) -> Result<Vec<PathBuf>> {
-    let ldd = Command::new("ldd")
-        .arg(program)
-        .output()
-        .context("cannot run ldd")?;
-    let listing = String::from_utf8_lossy(&ldd.stdout);
-    // ldd succeeds even if a library is missing, so only its text tells.
-    ensure!(
-        !listing.contains("not found"),
-        "{} needs a library that this machine lacks:\n{listing}",
-        program.display()
-    );
-    let paths = listing
-        .split_whitespace()
-        .filter(|word| word.starts_with('/'));
-    Ok(paths.map(PathBuf::from).collect())
+/// For a store with a public certificate.
+fn append_public_roots(layer: &mut Layer) -> Result<()> {
+    let mut bundle = String::new();
+    for root in webpki_root_certs::TLS_SERVER_ROOT_CERTS {
+        bundle += "-----BEGIN CERTIFICATE-----\n";
+        for line in root.chunks(48) {
+            bundle += &format!("{}\n", BASE64.encode(line));
+        }
+        bundle += "-----END CERTIFICATE-----\n";
+    }
+    let mut header = tar::Header::new_gnu();
+    header.set_mode(0o644);
+    header.set_size(bundle.len() as u64);
+    Ok(layer.append_data(
+        &mut header,
+        "etc/ssl/certs/ca-certificates.crt",
+        bundle.as_bytes(),
+    )?)
 }

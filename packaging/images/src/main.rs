@@ -1,31 +1,33 @@
 //! The program behind `scripts/images`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 use cloudtaser_host::{note, say};
-use cloudtaser_images::{Image, host_platform, push};
+use cloudtaser_images::{Build, Image, push};
 use serde_json::{Value, json};
 
 /// Builds the images, pushes them, and prints the chart values that name them.
 #[derive(Parser)]
 #[command(
-    override_usage = "scripts/images [--tag TAG] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
+    override_usage = "scripts/images [--tag TAG] [--native-only] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
 )]
 struct Arguments {
-    /// The images become REGISTRY/PREFIX/operator, …/wrapper and …/node-agent
+    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-agent, …/port and …/relay
     #[arg(value_name = "REGISTRY/PREFIX")]
     prefix: String,
     #[arg(long, default_value = env!("CARGO_PKG_VERSION"))]
     tag: String,
+    /// Only for this machine's architecture. Otherwise an x86-64 machine also builds for arm64, which takes Debian
+    #[arg(long)]
+    native_only: bool,
+    /// The folder of the built programs. Each of the five that is there gets its image
     #[arg(long, hide = true)]
-    operator: PathBuf,
-    #[arg(long, hide = true)]
-    wrapper: PathBuf,
-    #[arg(long, hide = true)]
-    agent: Option<PathBuf>,
+    programs: PathBuf,
+    #[arg(long, hide = true, conflicts_with = "native_only")]
+    arm64_programs: Option<PathBuf>,
     /// For `skopeo copy`, such as --dest-cert-dir DIR. Credentials come from `docker login` or `skopeo login`
     #[arg(last = true, value_name = "SKOPEO_OPTION")]
     skopeo_options: Vec<String>,
@@ -37,28 +39,40 @@ fn main() -> ExitCode {
 }
 
 fn publish_all(arguments: &Arguments) -> Result<()> {
-    let operator = publish(arguments, "operator", &arguments.operator)?;
-    let wrapper = publish(arguments, "wrapper", &arguments.wrapper)?;
-    let ebpf = match &arguments.agent {
-        Some(agent) => json!({ "image": publish(arguments, "node-agent", agent)? }),
-        None => json!({}),
-    };
+    let mut builds = vec![Build::native(&arguments.programs)];
+    builds.extend(arguments.arm64_programs.as_deref().map(Build::cross_arm64));
+    let platforms = Vec::from_iter(builds.iter().map(|build| build.architecture.platform()));
     let chart_values = json!({
-        "operator": { "image": operator },
-        "wrapper": { "image": wrapper, "platforms": [host_platform()] },
-        "ebpf": ebpf,
+        "operator": publish(arguments, "operator", &builds)?,
+        "wrapper": { "image": publish(arguments, "wrapper", &builds)?.get("image"), "platforms": platforms },
+        "ebpf": publish(arguments, "node-agent", &builds)?,
     });
+    for part in ["port", "relay"] {
+        if let Some(image) = publish(arguments, part, &builds)?.get("image") {
+            note!("For the chart cloudtaser-{part}: --set-json 'image={image}'");
+        }
+    }
     say!("{chart_values:#}");
     Ok(())
 }
 
-/// Pushes one program's image, and returns the chart's `image` value for it.
-fn publish(arguments: &Arguments, part: &str, program: &Path) -> Result<Value> {
+/// Pushes one program's images as one index, and returns a chart's values with the `image` for it.
+fn publish(arguments: &Arguments, part: &str, builds: &[Build]) -> Result<Value> {
+    let program = format!("cloudtaser-{part}");
+    if !arguments.programs.join(&program).exists() {
+        return Ok(json!({}));
+    }
     let repository = format!("{}/{part}", arguments.prefix.trim_end_matches('/'));
     let tag = &arguments.tag;
     let name = format!("{repository}:{tag}");
-    let image = Image::of_program(program, &format!("cloudtaser-{part}"))?;
-    let digest = push(&[image], &name, &arguments.skopeo_options)?;
+    let images = builds
+        .iter()
+        .map(|build| Image::of_program(&build.folder.join(&program), &program, build));
+    let digest = push(
+        &images.collect::<Result<Vec<_>>>()?,
+        &name,
+        &arguments.skopeo_options,
+    )?;
     note!("Pushed {name}");
-    Ok(json!({ "repository": repository, "tag": format!("{tag}@{digest}") }))
+    Ok(json!({ "image": { "repository": repository, "tag": format!("{tag}@{digest}") } }))
 }

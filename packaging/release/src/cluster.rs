@@ -1,4 +1,4 @@
-//! What a cluster takes from a release: the images and the chart.
+//! What a cluster takes from a release: the images and the charts.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -7,94 +7,168 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use cloudtaser_host::program::run;
 use cloudtaser_host::stamp::Stamp;
-use cloudtaser_images::{Image, host_platform, push, write_layout};
+use cloudtaser_images::{Build, Image, push, write_layout};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{Arguments, SOURCE, as_text};
 
-/// Each image, and the key of the chart's values that names it.
-const IMAGES: [(&str, &str); 3] = [
-    ("operator", "operator"),
-    ("wrapper", "wrapper"),
-    ("node-agent", "ebpf"),
+struct Chart {
+    name: &'static str,
+    /// Under `packaging/`.
+    folder: &'static str,
+    /// Each image, and the JSON pointer of the value that names it.
+    images: &'static [(&'static str, &'static str)],
+}
+
+const CHARTS: [Chart; 3] = [
+    Chart {
+        name: "cloudtaser",
+        folder: "chart",
+        images: &[
+            ("operator", "/operator/image"),
+            ("wrapper", "/wrapper/image"),
+            ("node-agent", "/ebpf/image"),
+        ],
+    },
+    Chart {
+        name: "cloudtaser-port",
+        folder: "port-chart",
+        images: &[("port", "/image")],
+    },
+    Chart {
+        name: "cloudtaser-relay",
+        folder: "relay-chart",
+        images: &[("relay", "/image")],
+    },
 ];
-/// The wrapper's image has both of its builds.
-const PROGRAMS_IN_IMAGES: [&str; 4] = [
-    "cloudtaser-operator",
-    "cloudtaser-wrapper",
-    "cloudtaser-wrapper-direct",
-    "cloudtaser-node-agent",
+const PROGRAMS: [&str; 7] = [
+    "cli",
+    "node-agent",
+    "operator",
+    "port",
+    "relay",
+    "wrapper",
+    "wrapper-direct",
 ];
 
-/// Returns the values that it changed, for the chart inside the CLI.
+/// Returns the values that it changed, for the charts inside the CLI.
 pub fn write(
     arguments: &Arguments,
-    programs: &Path,
+    builds: &[Build],
     stamp: &Stamp,
     folder: &Path,
 ) -> Result<BTreeMap<String, Value>> {
-    let version = &stamp.version;
     let work = TempDir::new()?;
-    let chart = work.path().join("cloudtaser");
-    run(
-        &[
-            "cp",
-            "-R",
-            &format!("{SOURCE}/packaging/chart"),
-            as_text(&chart)?,
-        ],
-        "",
-    )?;
-    let mut values = fs::read_to_string(chart.join("values.yaml"))?;
-    replace(
-        &mut values,
-        "platforms: [linux/amd64]",
-        &format!("platforms: [{}]", host_platform()),
-    )?;
-    let mut changed = BTreeMap::from([("/wrapper/platforms".into(), json!([host_platform()]))]);
-
-    for name in PROGRAMS_IN_IMAGES {
-        copy_with_stamp(&programs.join(name), &work.path().join(name), stamp)
-            .with_context(|| format!("{name} is not built"))?;
-    }
-    for (part, values_key) in IMAGES {
-        let name = format!("cloudtaser-{part}");
-        let images = [Image::of_program(&work.path().join(&name), &name)?];
-        write_oci_archive(&images, &folder.join(format!("{name}.oci.tar")))?;
-
-        // The digest ties the images to the signed chart.
-        if let Some(prefix) = &arguments.registry {
-            let repository = format!("{}/{part}", prefix.trim_end_matches('/'));
-            let digest = push(
-                &images,
-                &format!("{repository}:{version}"),
-                &arguments.skopeo_options,
+    let stamped = builds
+        .iter()
+        .map(|build| stamped_copy(build, stamp, work.path()))
+        .collect::<Result<Vec<_>>>()?;
+    let mut changed = BTreeMap::new();
+    for chart in CHARTS {
+        let copy = work.path().join(chart.name);
+        run(
+            &[
+                "cp",
+                "-R",
+                &format!("{SOURCE}/packaging/{}", chart.folder),
+                as_text(&copy)?,
+            ],
+            "",
+        )?;
+        let mut values = fs::read_to_string(copy.join("values.yaml"))?;
+        if chart.name == "cloudtaser" {
+            let platforms =
+                Vec::from_iter(builds.iter().map(|build| build.architecture.platform()));
+            replace(
+                &mut values,
+                "platforms: [linux/amd64]",
+                &format!("platforms: [{}]", platforms.join(", ")),
             )?;
-            let tag = format!("{version}@{digest}");
-            let placeholder = format!("repository: localhost/cloudtaser/{part}\n    tag: \"\"");
+            changed.insert("cloudtaser/wrapper/platforms".into(), json!(platforms));
+        }
+        for (part, pointer) in chart.images {
+            let Some((repository, tag)) =
+                publish_image(arguments, part, &stamped, &stamp.version, folder)?
+            else {
+                continue;
+            };
+            let indent = "  ".repeat(pointer.matches('/').count());
+            let placeholder = format!("repository: localhost/cloudtaser/{part}\n{indent}tag: \"\"");
             replace(
                 &mut values,
                 &placeholder,
-                &format!("repository: {repository:?}\n    tag: {tag:?}"),
+                &format!("repository: {repository:?}\n{indent}tag: {tag:?}"),
             )?;
-            changed.insert(format!("/{values_key}/image/repository"), json!(repository));
-            changed.insert(format!("/{values_key}/image/tag"), json!(tag));
+            changed.insert(
+                format!("{}{pointer}/repository", chart.name),
+                json!(repository),
+            );
+            changed.insert(format!("{}{pointer}/tag", chart.name), json!(tag));
         }
+        fs::write(copy.join("values.yaml"), values)?;
+        package_chart(&copy, &stamp.version, folder)?;
     }
-    fs::write(chart.join("values.yaml"), values)?;
+    Ok(changed)
+}
+
+/// Writes the image's archive. Returns its repository and tag if it was pushed too. The digest in that tag ties the
+/// image to the signed chart.
+fn publish_image(
+    arguments: &Arguments,
+    part: &str,
+    builds: &[Build],
+    version: &str,
+    folder: &Path,
+) -> Result<Option<(String, String)>> {
+    let name = format!("cloudtaser-{part}");
+    let images = builds
+        .iter()
+        .map(|build| Image::of_program(&build.folder.join(&name), &name, build))
+        .collect::<Result<Vec<_>>>()?;
+    write_oci_archive(&images, &folder.join(format!("{name}.oci.tar")))?;
+    let Some(prefix) = &arguments.registry else {
+        return Ok(None);
+    };
+    let repository = format!("{}/{part}", prefix.trim_end_matches('/'));
+    let digest = push(
+        &images,
+        &format!("{repository}:{version}"),
+        &arguments.skopeo_options,
+    )?;
+    Ok(Some((repository, format!("{version}@{digest}"))))
+}
+
+fn package_chart(chart: &Path, version: &str, folder: &Path) -> Result<()> {
+    let app_version = format!("--app-version={version}");
+    let version = format!("--version={version}");
+    let destination = format!("--destination={}", as_text(folder)?);
     run(
         &[
             "helm",
             "package",
-            as_text(&chart)?,
-            &format!("--version={version}"),
-            &format!("--app-version={version}"),
-            &format!("--destination={}", as_text(folder)?),
+            as_text(chart)?,
+            &version,
+            &app_version,
+            &destination,
         ],
         "",
     )?;
-    Ok(changed)
+    Ok(())
+}
+
+fn stamped_copy(build: &Build, stamp: &Stamp, work: &Path) -> Result<Build> {
+    let folder = work.join(build.architecture.name());
+    fs::create_dir(&folder)?;
+    for name in PROGRAMS.map(|part| format!("cloudtaser-{part}")) {
+        copy_with_stamp(&build.folder.join(&name), &folder.join(&name), stamp)
+            .with_context(|| format!("{name} is not built"))?;
+    }
+    Ok(Build {
+        architecture: build.architecture,
+        folder,
+        root: build.root.clone(),
+    })
 }
 
 fn copy_with_stamp(program: &Path, copy: &Path, stamp: &Stamp) -> Result<()> {

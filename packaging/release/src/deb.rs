@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use cloudtaser_host::program::run;
 use cloudtaser_host::stamp::Stamp;
+use cloudtaser_images::Architecture;
 use cloudtaser_install::Part;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -169,7 +170,13 @@ impl Member {
 }
 
 impl Package {
-    pub fn write(&self, program: &[u8], stamp: &Stamp, folder: &Path) -> Result<()> {
+    pub fn write(
+        &self,
+        program: &[u8],
+        architecture: Architecture,
+        stamp: &Stamp,
+        folder: &Path,
+    ) -> Result<()> {
         let Self {
             name,
             description,
@@ -185,7 +192,7 @@ impl Package {
         ));
         files.sort_by(|one, other| one.path.cmp(&other.path));
 
-        let architecture = cloudtaser_images::host_platform().replace("linux/", "");
+        let architecture = architecture.name();
         let kilobytes: usize = files
             .iter()
             .map(|file| file.content.len().div_ceil(1024))

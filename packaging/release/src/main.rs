@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! install-port.sh  install-relay.sh  release-key.pem  index.yaml  manifest.txt  manifest.txt.sig
-//! 1.2.3/           programs, debs, images, the chart, the SBOM, and a manifest of its own
+//! 1.2.3/           programs, debs, images, the charts, the SBOM, and a manifest of its own
 //! ```
 
 mod cluster;
@@ -20,6 +20,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use cloudtaser_host::stamp::Stamp;
 use cloudtaser_host::{files, keys, note, say};
+use cloudtaser_images::Build;
 use cloudtaser_install::{Part, Script, Version};
 use cloudtaser_protocol::text::{shell_word, trim};
 use cloudtaser_protocol::{PublicKey, SecretKey};
@@ -47,6 +48,9 @@ struct Arguments {
     /// Also push the images there, and make them the chart's defaults
     #[arg(long, value_name = "REGISTRY/PREFIX")]
     registry: Option<String>,
+    /// Only for this machine's architecture. Otherwise an x86-64 machine also builds for arm64, which takes Debian
+    #[arg(long)]
+    native_only: bool,
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     /// For `skopeo copy`, such as --dest-cert-dir DIR
@@ -55,6 +59,8 @@ struct Arguments {
     /// The folder of the built programs. Without it, the other arguments are only checked
     #[arg(long, hide = true)]
     programs: Option<PathBuf>,
+    #[arg(long, hide = true, conflicts_with = "native_only")]
+    arm64_programs: Option<PathBuf>,
 }
 
 fn main() -> ExitCode {
@@ -114,22 +120,31 @@ fn write(arguments: &Arguments, programs: &Path, key: &SecretKey, stamp: &Stamp)
     let version = &stamp.version;
     fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
     let staged = TempDir::with_prefix_in(".staged-", folder)?;
+    let mut builds = vec![Build::native(programs)];
+    builds.extend(arguments.arm64_programs.as_deref().map(Build::cross_arm64));
     let stamp = &Stamp {
-        chart_values: cluster::write(arguments, programs, stamp, staged.path())?,
+        chart_values: cluster::write(arguments, &builds, stamp, staged.path())?,
         ..stamp.clone()
     };
     for package in deb::packages(programs)? {
-        let name = package.name;
-        let mut program =
-            fs::read(programs.join(name)).with_context(|| format!("{name} is not built"))?;
-        stamp.append_to(&mut program)?;
-        fs::write(
-            staged
-                .path()
-                .join(format!("{name}-linux-{}", std::env::consts::ARCH)),
-            &program,
-        )?;
-        package.write(&program, stamp, staged.path())?;
+        for Build {
+            architecture,
+            folder,
+            ..
+        } in &builds
+        {
+            let name = package.name;
+            let mut program =
+                fs::read(folder.join(name)).with_context(|| format!("{name} is not built"))?;
+            stamp.append_to(&mut program)?;
+            fs::write(
+                staged
+                    .path()
+                    .join(format!("{name}-linux-{}", architecture.machine())),
+                &program,
+            )?;
+            package.write(&program, *architecture, stamp, staged.path())?;
+        }
     }
     fs::write(staged.path().join("sbom.cdx.json"), sbom::render(version)?)?;
     make_public(staged.path())?;
@@ -196,7 +211,9 @@ fn as_text(path: &Path) -> Result<&str> {
 fn make_public(folder: &Path) -> Result<()> {
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
-        let is_program = path.to_string_lossy().ends_with(std::env::consts::ARCH);
+        let is_program = path
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().contains("-linux-"));
         fs::set_permissions(
             path,
             Permissions::from_mode(if is_program { 0o755 } else { 0o644 }),

@@ -51,12 +51,8 @@ pub fn render(version: &str) -> Result<String> {
             components.insert(purl.clone(), component);
             uses.insert(purl);
         }
-        if ["operator", "wrapper", "direct", "agent"]
-            .iter()
-            .any(|in_an_image| program.ends_with(in_an_image))
-        {
-            uses.insert("glibc".into());
-        }
+        // Each program is in an image.
+        uses.insert("glibc".into());
         dependencies.push(json!({ "ref": program, "dependsOn": uses }));
         components.insert(
             program.clone(),
@@ -95,6 +91,8 @@ fn crates_of(program: &str) -> Result<Vec<Crate>> {
     let options = [
         "--locked",
         "--edges=normal,no-proc-macro",
+        "--target=x86_64-unknown-linux-gnu",
+        "--target=aarch64-unknown-linux-gnu",
         "--prefix=none",
         "--format={p}|{l}|",
     ];
@@ -116,6 +114,7 @@ fn crates_of(program: &str) -> Result<Vec<Crate>> {
         })
     };
     tree.lines()
+        .filter(|line| !line.is_empty())
         .map(|line| parse(line).with_context(|| format!("cargo tree printed {line:?}")))
         .collect()
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cloudtaser_audit::{LogFiles, Usage};
+use cloudtaser_protocol::SecretKey;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -20,6 +21,8 @@ const LONGEST_IDLE_TIME: Duration = Duration::from_secs(3600);
 
 pub struct Archiver {
     log: Arc<AuditLog>,
+    /// It signs the notes of what is deleted.
+    key: Arc<SecretKey>,
     usage: Mutex<Result<Vec<Usage>, String>>,
 }
 
@@ -30,9 +33,10 @@ struct LastRun {
 }
 
 impl Archiver {
-    pub fn new(log: Arc<AuditLog>) -> Self {
+    pub fn new(log: Arc<AuditLog>, key: Arc<SecretKey>) -> Self {
         Self {
             log,
+            key,
             usage: Mutex::new(Ok(Vec::new())),
         }
     }
@@ -45,7 +49,8 @@ impl Archiver {
                 .as_ref()
                 .is_some_and(|run| run.still_holds_for(&files));
             let mut pause = LOOK_INTERVAL;
-            if let Some(usage) = run_if_needed(files.clone(), is_up_to_date).await {
+            if let Some(usage) = run_if_needed(files.clone(), self.key.clone(), is_up_to_date).await
+            {
                 if usage.is_err() {
                     pause = RETRY_PAUSE;
                 }
@@ -74,13 +79,17 @@ impl LastRun {
 }
 
 /// Returns nothing if there was nothing to do.
-async fn run_if_needed(files: LogFiles, is_up_to_date: bool) -> Option<io::Result<Vec<Usage>>> {
+async fn run_if_needed(
+    files: LogFiles,
+    key: Arc<SecretKey>,
+    is_up_to_date: bool,
+) -> Option<io::Result<Vec<Usage>>> {
     let run = move || {
         let is_idle = is_up_to_date && matches!(files.has_files_to_archive(), Ok(false));
         if is_idle || !files.path.is_file() {
             return None;
         }
-        Some(files.archive_and_prune(Timestamp::now()))
+        Some(files.archive_and_prune(Timestamp::now(), &key))
     };
     match spawn_blocking(run).await {
         Ok(outcome) => outcome,

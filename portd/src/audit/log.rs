@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use cloudtaser_audit::{LogFiles, Record, Verdict};
 use cloudtaser_net::limits::{Allowance, Quota};
-use cloudtaser_protocol::{Reason, Refusal};
+use cloudtaser_protocol::{Reason, Refusal, SecretKey};
 
 use super::metrics::RequestMetrics;
 use super::writer::{Writer, WriterState, describe_fault};
@@ -26,9 +26,9 @@ pub struct AuditLog {
 
 impl AuditLog {
     /// A log that cannot be written does not stop the start: the Port's status then says so.
-    pub fn open(files: LogFiles) -> Result<Self> {
+    pub fn open(files: LogFiles, key: Arc<SecretKey>) -> Result<Self> {
         Ok(Self {
-            writer: Writer::start(files)?,
+            writer: Writer::start(files, key)?,
             early_refusals: Quota::new(EARLY_REFUSAL_RECORDS),
             metrics: RequestMetrics::new(),
         })
@@ -146,6 +146,7 @@ mod tests {
     fn log_at(path: &Path) -> AuditLog {
         let files = LogFiles {
             path: path.into(),
+            head_file: path.with_extension("head"),
             max_bytes: u64::MAX,
             keep: 1,
             retention: Retention {
@@ -153,7 +154,7 @@ mod tests {
                 bytes_of_each_cluster: u64::MAX,
             },
         };
-        AuditLog::open(files).unwrap()
+        AuditLog::open(files, Arc::new(SecretKey::generate())).unwrap()
     }
 
     #[tokio::test]

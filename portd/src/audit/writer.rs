@@ -1,9 +1,11 @@
 //! The thread that appends entries to the audit log, in batches.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use cloudtaser_audit::{Entry, LogFiles, Verdict};
+use cloudtaser_audit::{Appender, Entry, LogFiles, Verdict};
+use cloudtaser_protocol::SecretKey;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
@@ -40,7 +42,7 @@ struct PendingEntry {
 }
 
 impl Writer {
-    pub fn start(files: LogFiles) -> io::Result<Self> {
+    pub fn start(files: LogFiles, key: Arc<SecretKey>) -> io::Result<Self> {
         let fault = files.check().err();
         let state = watch::Sender::new(WriterState {
             fault: fault.map(|error| describe_fault(&files, &error)),
@@ -52,7 +54,7 @@ impl Writer {
         let shared_state = state.clone();
         thread::Builder::new()
             .name("audit".into())
-            .spawn(move || keep_writing(jobs, &shared_state, &journal))?;
+            .spawn(move || keep_writing(jobs, Appender::new(key), &shared_state, &journal))?;
         Ok(Self { queue, state })
     }
 
@@ -117,13 +119,14 @@ pub fn describe_fault(files: &LogFiles, error: &io::Error) -> String {
 
 fn keep_writing(
     mut queue: mpsc::Receiver<Job>,
+    mut appender: Appender,
     state: &watch::Sender<WriterState>,
     journal: &Journal,
 ) {
     let mut jobs = Vec::new();
     while queue.blocking_recv_many(&mut jobs, MAX_BATCH) > 0 {
         let batch: Vec<_> = jobs.drain(..).filter_map(entry_to_write).collect();
-        match write_batch(&batch, state) {
+        match write_batch(&batch, &mut appender, state) {
             Ok(()) => {
                 for PendingEntry { entry, written } in batch {
                     // The request may have stopped waiting.
@@ -150,18 +153,19 @@ fn entry_to_write(job: Job) -> Option<PendingEntry> {
 }
 
 /// With an empty batch, this only checks that the log can be written.
-fn write_batch(batch: &[PendingEntry], state: &watch::Sender<WriterState>) -> Result<(), String> {
-    let lines: String = batch
-        .iter()
-        .map(|pending| pending.entry.to_line())
-        .collect();
+fn write_batch(
+    batch: &[PendingEntry],
+    appender: &mut Appender,
+    state: &watch::Sender<WriterState>,
+) -> Result<(), String> {
+    let entries = Vec::from_iter(batch.iter().map(|pending| pending.entry.as_ref()));
 
     state.send_modify(|state| state.busy_since = Some(Instant::now()));
     let files = state.borrow().files.clone();
     let outcome = if batch.is_empty() {
         files.check()
     } else {
-        files.append(&lines)
+        appender.append(&files, &entries)
     };
     let outcome = outcome.map_err(|error| describe_fault(&files, &error));
     state.send_modify(|state| {

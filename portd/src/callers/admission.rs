@@ -9,12 +9,14 @@ use jiff::Timestamp;
 
 use super::caller::Caller;
 use super::identify::{Verified, claimed_cluster, identify};
+use crate::host_cluster::HostCluster;
 use crate::limits::{ClusterLimits, ClusterPermit};
 use crate::registry::RegistryCopy;
 
 pub struct Callers {
     pub registry: Arc<RegistryCopy>,
     pub limits: Arc<ClusterLimits>,
+    pub host_cluster: Arc<HostCluster>,
 }
 
 pub struct Admission {
@@ -67,7 +69,18 @@ impl Callers {
         let identified = identify(request, &peer, &view.snapshot, Timestamp::now(), verified);
         // A stale copy can neither admit nor refuse a cluster. It still tells the audit record who asked.
         view.check_fresh()?;
-        identified
+        let caller = identified?;
+        let name = &caller.identity.cluster;
+        if let Some(cluster) = view
+            .snapshot
+            .clusters
+            .get(name)
+            .and_then(|record| record.cluster.as_ref())
+        {
+            self.host_cluster
+                .check_is_another(name, &cluster.identity)?;
+        }
+        Ok(caller)
     }
 
     fn count_against_cluster(&self, caller: Caller) -> Result<Admitted, Refusal> {

@@ -105,6 +105,7 @@ fn container_of(voucher: &Voucher) -> Container {
         container: shortened(&voucher.container),
         image: shortened(&voucher.image),
         enforced: voucher.enforced,
+        exec: voucher.exec,
     }
 }
 

@@ -111,7 +111,12 @@ impl WrapperHandler {
 /// The start of a request's audit record: what it asks for, and as much of who asks as was verified.
 fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
     // A purpose that this Port does not know reads as `Start`. Its request is refused, and recorded as a delivery.
+    let is_exec = verified
+        .container
+        .as_ref()
+        .is_some_and(|container| container.exec);
     let event = match request.purpose() {
+        Purpose::Start | Purpose::Reread | Purpose::Replace if is_exec => Event::Exec,
         Purpose::Start => Event::Delivery,
         Purpose::Reread | Purpose::Replace => Event::Rotation,
         Purpose::Watch | Purpose::Check => Event::Watch,

@@ -91,6 +91,12 @@ pub fn key_named(key_set: &str, id: Option<&str>) -> Option<DecodingKey> {
     Some(key)
 }
 
+pub fn has_key(key_set: &str, id: &str) -> bool {
+    keys_in(key_set)
+        .iter()
+        .any(|key| key.get("kid").and_then(Value::as_str) == Some(id))
+}
+
 /// An issuer and its API server may order and describe the same keys differently.
 pub fn are_the_same(one: &str, other: &str) -> bool {
     identities_in(one) == identities_in(other)

@@ -119,6 +119,7 @@ impl Status {
             relays: relay_statuses(snapshot, &observations),
             clusters: cluster_statuses(snapshot, &observations),
             last_delivery: observations.last_delivery,
+            stuck: self.is_stuck(),
         }
     }
 }

@@ -5,4 +5,4 @@ pub mod settings;
 pub mod status;
 pub mod tenants;
 
-mod running_relay;
+pub mod running_relay;

@@ -170,7 +170,7 @@ impl Lab {
 
     /// As `docs/guides/direct-mode.md` says. It returns what the commands printed.
     pub fn switch_to_direct_mode(&self) -> Result<String> {
-        network::route_to_the_store(&self.node()?, true)?;
+        self.open_the_route_to_the_store()?;
         self.workstation()?.run(
             r#"set -e; exec 2>&1
             cloudtaser-cli target install --mode direct --secretstore-address "$BAO_ADDR" \
@@ -178,6 +178,10 @@ impl Lab {
             cloudtaser-cli target connect
             while kubectl -n cloudtaser-system get pods | grep -q Terminating; do sleep 0.5; done"#,
         )
+    }
+
+    pub fn open_the_route_to_the_store(&self) -> Result<()> {
+        network::route_to_the_store(&self.node()?, true)
     }
 
     pub fn close_the_route_to_the_store(&self) -> Result<()> {

@@ -104,9 +104,10 @@ impl Registries {
         let agent = if with_agent { "node-agent" } else { "" };
         let printed = shell.with("AGENT", agent).run(&format!(
             r#"set -e
-            for part in operator $AGENT; do strip -o $part "$BUILT/cloudtaser-$part"; done
-            cloudtaser-images --operator operator --wrapper "$WRAPPER" ${{AGENT:+--agent $AGENT}} {OPEN}/cloudtaser
-            rm operator $AGENT"#
+            mkdir programs && cp "$WRAPPER" "$WRAPPER-direct" programs
+            for part in operator $AGENT; do strip -o programs/cloudtaser-$part "$BUILT/cloudtaser-$part"; done
+            cloudtaser-images --programs programs {OPEN}/cloudtaser
+            rm -r programs"#
         ))?;
         Ok(serde_json::from_str(&printed)?)
     }

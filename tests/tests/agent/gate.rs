@@ -25,6 +25,19 @@ pub fn a_second_process_with_the_pods_token_gets_nothing(scene: &Scene) {
         second("twin", "strict").stderr,
         "has no grant under the role strict that allows an unenforced container"
     );
+
+    // Only a window gives an exec the secrets, and never those that demand the agent.
+    let exec = |role| {
+        let words = format!(
+            "exec protected -c app -- env CLOUDTASER_WRAPPER_ROLE={role} /cloudtaser/wrapper --exec env"
+        );
+        scene.kubectl(&words, &Value::Null)
+    };
+    assert_has!(exec("").stderr, "gets no secrets at present");
+    scene.sh("cloudtaser-cli target allow-exec pod/protected -n demo --with-secrets");
+    assert_has!(succeeded(exec("")), scene.marker);
+    assert_has!(exec("strict").stderr, "allows an unenforced container");
+    scene.sh("cloudtaser-cli target allow-exec pod/protected -n demo --end");
 }
 
 /// Also by an agent that did not see the pod start.

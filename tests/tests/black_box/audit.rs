@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::app::App;
-use crate::support::{Rig, error_of};
+use crate::support::{Rig, error_of, failed, succeeded};
 
 fn found(rig: &Rig, filters: &str) -> Vec<Value> {
     let printed = rig
@@ -119,4 +119,52 @@ fn a_follower_loses_nothing_to_rotation_and_older_files_are_archived() {
         .unwrap();
     assert_eq!(ran.stdout.lines().count(), 4);
     assert_has!(ran.stderr, "Skipped 3 lines");
+    assert_has!(rig.source("audit verify"), "Checked 4 records");
+}
+
+#[test]
+fn verify_names_the_first_record_that_was_tampered_with() {
+    let rig = Rig::new();
+    let (app, shell) = (rig.plain_app(), &rig.eu.shell);
+    app.is_served();
+    rig.port.restart().unwrap();
+    app.is_served();
+    app.is_served();
+    let passed = shell.run("cloudtaser-cli source audit verify").unwrap();
+    assert_has!(passed, "Checked 4 records", "Root on the Port's host");
+    let checkpoint = passed.lines().last().unwrap();
+
+    let key = rig.port_key().public();
+    let of_copy = |edit: &str, options: &str| {
+        let line = format!(
+            "sed '{edit}' audit.jsonl > copy && cloudtaser-cli source audit verify copy {options}"
+        );
+        shell.attempt(&line, "").unwrap()
+    };
+    let options = format!("--key {key} {checkpoint}");
+    succeeded(of_copy("s/$/\\r/", &options));
+    for (edit, finding) in [
+        ("2s/team-/maet-/", "record 2 ("),
+        ("3d", "record 3 is missing"),
+        ("2{h;d};3G", "was reordered"),
+        ("$d", "record 4 is missing"),
+    ] {
+        assert_has!(failed(of_copy(edit, &options)), finding);
+    }
+    let stranger = cloudtaser_protocol::SecretKey::generate().public();
+    assert_has!(
+        failed(of_copy("", &format!("--key {stranger}"))),
+        "which was not given"
+    );
+
+    // The manual's lines need no part of this product.
+    let by_hand = cloudtaser_rig::manual::blocks("reference/audit.md", Some("Verifying"), "sh")
+        .unwrap()
+        .pop()
+        .unwrap();
+    fs::write(shell.folder.join("port.pem"), key.to_pem().unwrap()).unwrap();
+    assert_has!(
+        shell.run(&format!("set -e\n{by_hand}")).unwrap(),
+        "Verified Successfully"
+    );
 }

@@ -207,3 +207,43 @@ fn a_stand_in_is_read_whole_and_keeps_the_fingerprint_that_its_pods_have() {
     let stand_in: CloudTaserSecret = serde_json::from_value(stored["object"].clone()).unwrap();
     assert_eq!(stand_in.spec.fingerprint(), stored["fingerprint"]);
 }
+
+#[test]
+fn a_chained_log_verifies() {
+    let log = golden("audit-chained.jsonl");
+    let last: Value = log.lines().last().unwrap().parse().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let verify = format!(
+        "cloudtaser-cli source audit verify {GOLDEN}/audit-chained.jsonl --json --key {}",
+        last["signer"]
+    );
+    let printed = EuHost::shell_for(folder.path()).unwrap().run(&verify);
+    assert_has!(printed.unwrap(), r#""records": 2"#);
+}
+
+#[test]
+fn a_grants_file_owns_what_it_owned() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::start(&folder.path().join("store"), Storage::Memory).unwrap();
+    let eu = EuHost::bootstrap(&folder.path().join("eu"), &store, &[]).unwrap();
+    for (record, file) in [("clusters/prod", "prod"), ("owners/0", "owners-page")] {
+        let body = format!(r#"{{"data":{}}}"#, golden(&format!("registry/{file}.json")));
+        let path = format!("cloudtaser-registry/data/{record}");
+        store.admin("POST", &path, body).unwrap();
+    }
+    eu.grant("prod shop/web 'secret/data/shop/*' --require-enforced --image example/web:1 --token-period 4h")
+        .unwrap();
+    let apply = "cloudtaser-cli source grants apply --prune";
+    let listed = eu.admin.run(&format!(
+        "{apply} {GOLDEN}/grants.toml --dry-run >&2 && head -n 3 {GOLDEN}/grants.toml > none.toml && \
+         {apply} none.toml >&2 && cloudtaser-cli source grants list --json"
+    ));
+    assert_eq!(listed.unwrap().trim(), "[]");
+}
+
+#[test]
+fn a_namespaces_open_workloads_are_kept_whole() {
+    is_kept_whole::<cloudtaser_kube_api::exec_windows::ExecWindows>(
+        &golden("exec-windows.json").parse().unwrap(),
+    );
+}

@@ -104,9 +104,9 @@ fn a_key_as_people_save_it_gives_the_same_script_and_each_mistake_is_named() {
     assert_has!(
         error_of(
             &shell,
-            "cloudtaser-cli source install port --type=kubernetes"
+            "cloudtaser-cli source install port --type=kubernetes --purge"
         ),
-        "not supported"
+        "are for --type=linux"
     );
     assert_has!(
         error_of(

@@ -52,6 +52,14 @@ const CASES: &[(&[&str], &str)] = &[
         &["!plan", "grant prod ID/a ONE"],
         "apply-plan --require-enforced",
     ),
+    (
+        &["!file ID/a ONE", "grants apply g.toml", "!file ID/b TWO"],
+        "grants apply g.toml --prune",
+    ),
+    (
+        &["!file ID/a ONE", "grants apply g.toml", "!file ID/a TWO"],
+        "grants apply g.toml --prune",
+    ),
     (&["!plan"], "import-secrets < export"),
     (&[], "introduce ID"),
     (&["!cluster"], "clusters suspend ID"),
@@ -139,7 +147,7 @@ impl World {
         for path in written {
             let trial = self.begin(case);
             // These end in a number that differs from trial to trial.
-            let varying = [".lock@", "/withdrawals/"]
+            let varying = [".lock@", "/withdrawals/", "/owners/"]
                 .iter()
                 .find_map(|mark| Some(format!("{}{mark}*", path.split_once(mark)?.0)));
             let token = self.shell.folder.join("token");

@@ -23,7 +23,12 @@ fn a_scratch_image_works_under_pod_security_restricted_and_again_after_a_restart
     let name = format!("{OPEN}/{}/scratch:1", team.namespace);
     push(
         &team,
-        &[Image::of_program(&program, "busybox").unwrap()],
+        &[Image::of_program(
+            &program,
+            "busybox",
+            &cloudtaser_images::Build::native(&program),
+        )
+        .unwrap()],
         &name,
     )
     .unwrap();

@@ -202,6 +202,26 @@ pub fn impact_of(
     })
 }
 
+/// Whether an app that keeps running keeps an old value of this output, although a newer one is held.
+pub fn stays_old_without_a_restart(output: &Output, stand_ins: &StandIns) -> bool {
+    let stays_old = |Use {
+                         source,
+                         is_replaceable,
+                     }: &Use<'_>| {
+        output.is_read_by(source) && (!is_replaceable || source.rotation == Rotation::None)
+    };
+    matches!(output, Output::Variable(_)) || stand_ins.uses().iter().any(stays_old)
+}
+
+/// A field may be delivered only because the others of its path are.
+pub fn is_used(output: &Output, stand_ins: &StandIns) -> bool {
+    matches!(output, Output::Variable(_) | Output::File(_))
+        || stand_ins
+            .uses()
+            .iter()
+            .any(|usage| output.is_read_by(usage.source))
+}
+
 /// Returns `new`, but with the old values wherever a change of a KV path needs a restart.
 pub fn without_restarting_changes(
     old: &Delivery,

@@ -1,5 +1,6 @@
 //! What the refresher's threads share.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -9,6 +10,7 @@ use cloudtaser_protocol::Secret;
 use cloudtaser_protocol::wire::Delivery;
 use tracing::debug;
 
+use super::changes::Output;
 use crate::app::App;
 use crate::certificates::Issuance;
 use crate::failure::Failure;
@@ -35,6 +37,8 @@ pub struct Context {
     held: Mutex<Option<Held>>,
     /// It is absent once the app has ended. A thread that needs both locks takes this one second.
     files: Mutex<Option<Files>>,
+    /// The held values that are newer than the app's. No other lock is taken under this one.
+    not_in_app: Mutex<BTreeSet<Output>>,
 }
 
 /// What the broker said about the pod at the start.
@@ -87,6 +91,7 @@ impl Context {
             is_asking_for_replacement: AtomicBool::new(false),
             held: Mutex::new(held),
             files: Mutex::new(Some(setup.files)),
+            not_in_app: Mutex::default(),
         })
     }
 
@@ -104,6 +109,12 @@ impl Context {
 
     pub fn lock_files(&self) -> MutexGuard<'_, Option<Files>> {
         self.files.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn lock_not_in_app(&self) -> MutexGuard<'_, BTreeSet<Output>> {
+        self.not_in_app
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Runs `work` on a new thread, and logs its failure unless the app has ended by then.

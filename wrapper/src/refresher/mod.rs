@@ -3,6 +3,7 @@
 
 mod certificates;
 mod changes;
+mod check;
 mod context;
 mod leases;
 mod pauses;
@@ -19,6 +20,7 @@ use cloudtaser_protocol::wire::Delivery;
 use tracing::debug;
 
 pub use self::certificates::certificates_need_a_restart;
+use self::check::Checks;
 use self::context::Context;
 use crate::failure::Failure;
 use crate::orders::OrderSender;
@@ -26,12 +28,14 @@ use crate::startup::{FetchedApp, Setup};
 
 pub struct SecretRefresher {
     context: Arc<Context>,
+    checks: Arc<Checks>,
 }
 
 impl SecretRefresher {
     pub fn new(setup: Setup, fetched: &FetchedApp, orders: OrderSender) -> Result<Self, Failure> {
         let context = Arc::new(Context::new(setup, fetched, orders)?);
-        Ok(Self { context })
+        let checks = Arc::new(Checks::listen(&context.settings));
+        Ok(Self { context, checks })
     }
 
     /// Starts the threads for which the delivery has a ticket or a certificate.
@@ -74,6 +78,16 @@ impl SecretRefresher {
             Some(files) => files.write(delivery),
             None => Ok(()),
         }
+    }
+
+    /// Call this when the kubelet has updated the folder of the pod's token.
+    pub fn answer_new_check(&self) {
+        self.checks.answer_in_background(&self.context);
+    }
+
+    /// Call this once the app has started again, with all the values that are held.
+    pub fn note_restart(&self) {
+        self.context.lock_not_in_app().clear();
     }
 
     /// Call this before the kubelet stops the app.

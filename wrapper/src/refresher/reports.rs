@@ -51,7 +51,7 @@ pub fn new_report(kind: Kind, message: String) -> Report {
     }
 }
 
-fn send(context: &Context, report: &Report) {
+pub fn send(context: &Context, report: &Report) {
     let mut attempts = Attempts::begin("an Event");
     for _ in 0..MAX_ATTEMPTS {
         match context.remote.report(report.clone()) {

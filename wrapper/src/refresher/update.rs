@@ -116,6 +116,15 @@ pub fn apply(
     let new_held = LockedMessage::new(&new)?;
     let app_change = prepare_app_change(context, response, &new, &changed)?;
     held.delivery = new_held;
+    if read == Refresh::KeyValue {
+        let is_not_in_app = |output: &&Output| {
+            response == Response::RestartApp
+                || changes::stays_old_without_a_restart(output, &settings.stand_ins)
+        };
+        context
+            .lock_not_in_app()
+            .extend(changed.iter().filter(is_not_in_app).cloned());
+    }
     if read == Refresh::NonKeyValue {
         retire_lease(context, held, old.lease_ticket.as_ref());
     }
@@ -127,6 +136,24 @@ pub fn apply(
         context.orders.send(Order::Change(change));
     }
     Ok(updated)
+}
+
+/// Reads the KV paths, and returns the outputs in which the app differs from them. Nothing is applied.
+pub fn outdated_outputs(context: &Context) -> Result<BTreeSet<Output>, Refusal> {
+    let open_held = || context.open_delivery().map_err(Failure::into_refusal);
+    let kept = names_to_keep(context, Refresh::KeyValue).map_err(Failure::into_refusal)?;
+    let ticket = open_held()?.watch_ticket;
+    let fresh = context
+        .remote
+        .fetch(context.remote.open()?, Purpose::Reread, ticket, kept)?;
+
+    let held = open_held()?;
+    let mut new = changes::merge(&held, fresh, Refresh::KeyValue).map_err(Failure::into_refusal)?;
+    render_again(&context.settings, &mut new, Refresh::KeyValue)?;
+    let mut outdated = changes::changed_outputs(&held.variables, &new.variables);
+    outdated.extend(context.lock_not_in_app().iter().cloned());
+    outdated.retain(|output| changes::is_used(output, &context.settings.stand_ins));
+    Ok(outdated)
 }
 
 /// Only the templates that use what is new are rendered. Any other may be held back for this pod's replacement.
@@ -252,7 +279,7 @@ fn announce(context: &Arc<Context>, response: Response, change: String) {
     reports::log_and_send_in_background(context, kind, message);
 }
 
-fn describe_change(changed: &BTreeSet<Output>) -> String {
+pub fn describe_change(changed: &BTreeSet<Output>) -> String {
     let names = Vec::from_iter(changed.iter().map(Output::name)).join(", ");
     format!(
         "there are new values for {}",

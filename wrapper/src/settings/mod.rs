@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use cloudtaser_protocol::launch::{self, Rotation, SETTING_PREFIX};
 use cloudtaser_protocol::stand_ins::{Mount, Part, StandIns, clean_sub_path};
+use cloudtaser_protocol::wire::vouch_request::Asker;
 use cloudtaser_protocol::{FileMapping, Invalid, RoleName, Selection, signals};
 use cloudtaser_template::KeyTemplates;
 
@@ -23,6 +24,7 @@ Fetches a container's secrets, runs COMMAND with them, and keeps them right.
 Usage: cloudtaser-wrapper [--] COMMAND [ARGUMENT...]
        cloudtaser-wrapper --install FILE    Copy this program to FILE, and the interposer beside it
        cloudtaser-wrapper --declared NAME   Have the running wrapper start that declared command
+       cloudtaser-wrapper --exec COMMAND    In `kubectl exec`: run COMMAND with the container's secret variables
 
 Settings are variables that start with CLOUDTASER_WRAPPER_:
   BROKER            The broker's HOST:PORT
@@ -59,6 +61,7 @@ pub struct Settings {
     pub cluster_key_file: PathBuf,
     pub token_file: PathBuf,
     pub container: String,
+    pub asker: Asker,
     pub selection: Selection,
     pub stand_ins: StandIns,
     pub templates: KeyTemplates,
@@ -141,6 +144,7 @@ impl Settings {
             cluster_key_file: cluster_key_file?.into(),
             token_file: token_file?.into(),
             container: container?,
+            asker: Asker::Container,
             selection: templates.select(&stand_ins, parse_annotated(&paths?, &env_map, &files)?)?,
             stand_ins,
             templates,
@@ -169,8 +173,16 @@ impl Settings {
 
     /// For a second wrapper in the container, which must not disturb the first one's socket and files.
     pub fn leave_run_folder_alone(&mut self) {
+        self.asker = Asker::SecondWrapper;
         self.declared.clear();
         self.writes_files = false;
+    }
+
+    /// A person's command is neither restarted nor signalled.
+    pub fn use_for_exec(&mut self) {
+        self.leave_run_folder_alone();
+        self.asker = Asker::Exec;
+        self.rotation = Rotation::None;
     }
 
     /// The files that this wrapper writes.

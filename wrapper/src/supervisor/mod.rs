@@ -195,6 +195,7 @@ impl<'a> Supervisor<'a> {
                 self.handle_order(order);
             }
             match self.signals.wait(self.lifecycle.deadline())? {
+                Some(signal) if signal.is_about_a_folder() => self.refresher.answer_new_check(),
                 Some(signal) if self.should_pass_on(signal) => self.pass_on(signal.number),
                 // These are not logged: a write to a closed pipe would raise the next one.
                 Some(_) => {}
@@ -318,6 +319,7 @@ impl<'a> Supervisor<'a> {
             Some(earlier) => *earlier = values,
             None => drop(values),
         }
+        self.refresher.note_restart();
         self.start_hook(POST_START);
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
@@ -37,10 +38,15 @@ impl Signal {
         )
     }
 
-    /// This is false for a signal about the wrapper's own children, pipes or threads.
+    /// This is false for a signal about the wrapper's own children, pipes, folders or threads.
     pub fn is_meant_for_the_app(self) -> bool {
         let is_about_a_child = self.from_kernel && self.number == libc::SIGCHLD;
-        !is_about_a_child && self.sender != Some(process::getpid())
+        !is_about_a_child && !self.is_about_a_folder() && self.sender != Some(process::getpid())
+    }
+
+    /// Whether it comes from [`signal_on_rename_in`].
+    pub fn is_about_a_folder(self) -> bool {
+        self.from_kernel && self.number == libc::SIGIO
     }
 
     /// Whether a terminal has sent it, and so to its whole foreground group.
@@ -130,6 +136,16 @@ pub fn wake_main_thread() {
     if let Err(error) = send_signal(process::getpid(), libc::SIGCHLD) {
         debug!(%error, "the main thread could not be woken");
     }
+}
+
+/// Has the kernel signal this process after each rename in the folder, for as long as it stays open. inotify would take
+/// one of the 128 instances that each user has on a node, which the apps need.
+pub fn signal_on_rename_in(folder: &File) -> io::Result<()> {
+    const DN_RENAME: libc::c_ulong = 0x10;
+    const DN_MULTISHOT: libc::c_ulong = 0x8000_0000;
+    // SAFETY: this command takes no pointer, and the descriptor is open.
+    check(unsafe { libc::fcntl(folder.as_raw_fd(), libc::F_NOTIFY, DN_RENAME | DN_MULTISHOT) })?;
+    Ok(())
 }
 
 /// rustix's `kill` has no safe way to name a real-time signal, and systemd as an app is stopped by one.

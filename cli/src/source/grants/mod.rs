@@ -1,5 +1,9 @@
-//! `source grants list|remove`: shows grants, and takes them away.
+//! `source grants`: shows grants, takes them away, and keeps them in files.
 
+mod apply;
+mod diff;
+mod export;
+mod file;
 mod remove;
 mod table;
 
@@ -32,6 +36,10 @@ pub enum Command {
     /// Take paths from a service account or, with no PATH, all that it has, and revoke their leases. Running apps keep
     /// the other values that they were given
     Remove(Removal),
+    /// Make the store's grants match files
+    Apply(apply::Arguments),
+    /// Print the store's grants as a file for `source grants apply`
+    Export(export::Arguments),
 }
 
 pub async fn run(host: &Host, command: Command) -> Result<()> {
@@ -57,6 +65,8 @@ pub async fn run(host: &Host, command: Command) -> Result<()> {
             Ok(())
         }
         Command::Remove(removal) => remove::run(host, &session, &removal).await,
+        Command::Apply(arguments) => apply::run(host, &session, &arguments).await,
+        Command::Export(arguments) => export::run(host, &session, arguments).await,
     }
 }
 

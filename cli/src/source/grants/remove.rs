@@ -81,11 +81,10 @@ async fn remove(session: &Session, removal: &Removal) -> Result<Outcome> {
             session,
             cluster,
             role: &role,
+            wanted: removal.what_to_take(),
+            unfinished: removals_from(&unfinished, cluster, &role),
         };
-        let unfinished_in_role = removals_from(&unfinished, cluster, &role);
-        let outcome = role_removal
-            .run(removal.what_to_take(), &unfinished_in_role)
-            .await?;
+        let outcome = role_removal.run().await?;
 
         let before = remaining
             .extract_if(.., |grant| grant.role == role.as_str())
@@ -239,6 +238,7 @@ impl Removal {
             paths: lost.paths.clone(),
             denied_paths: Vec::new(),
             other_policies: Vec::new(),
+            token_period: 0,
             demands: Demands::default(),
         });
         if self.paths.is_empty() {
@@ -282,6 +282,7 @@ mod tests {
             paths: vec![path.into()],
             denied_paths: Vec::new(),
             other_policies: Vec::new(),
+            token_period: 0,
             demands: Demands::default(),
         };
         let grants = [

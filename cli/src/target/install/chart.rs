@@ -1,24 +1,19 @@
-//! The chart inside this program, and the `helm` that installs it. The result is an ordinary Helm release.
+//! Has `helm` install the chart that is inside this program. The result is an ordinary Helm release.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, Result, bail};
-use cloudtaser_host::stamp;
-use include_dir::{Dir, include_dir};
+use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tempfile::TempDir;
 use tracing::debug;
 
 use super::values::ValueOptions;
+use crate::charts::{self, run_helm};
 use crate::target::cluster::{Cluster, Installation, Settings};
-
-static CHART: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/../packaging/chart");
 
 /// How the chart's `checks.yaml` names the value, in its list of those that direct mode lacks.
 const MISSING_STORE_RANGE: &str = "networkPolicy.vaultCIDR=CIDR";
@@ -49,7 +44,7 @@ impl<'a> Upgrade<'a> {
     ) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let chart = folder.path().join("cloudtaser");
-        unpack(&chart)?;
+        charts::CLUSTER.unpack(&chart)?;
         let profile = folder.path().join("profile.json");
         fs::write(&profile, options.profile()?.to_string())?;
 
@@ -134,40 +129,10 @@ fn parse_release(json: &str) -> Result<Rendered> {
     Ok(Rendered { objects, settings })
 }
 
-/// Writes the chart, with the version and the images of this program's release.
-fn unpack(folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder).context("cannot unpack the chart")?;
-    CHART.extract(folder).context("cannot unpack the chart")?;
-    let Some(stamp) = stamp::own() else {
-        debug!("this program is of no release, so the chart keeps its placeholders");
-        return Ok(());
-    };
-    let versions = BTreeMap::from([
-        ("/version".to_owned(), json!(stamp.version)),
-        ("/appVersion".to_owned(), json!(stamp.version)),
-    ]);
-    edit_yaml(&folder.join("Chart.yaml"), &versions)?;
-    edit_yaml(&folder.join("values.yaml"), &stamp.chart_values)
-}
-
-/// Each key of `changes` is a JSON pointer. The file is written back as JSON, which is YAML too.
-fn edit_yaml(file: &Path, changes: &BTreeMap<String, Value>) -> Result<()> {
-    let mut content: Value = serde_saphyr::from_str(&fs::read_to_string(file)?)?;
-    for (pointer, value) in changes {
-        let place = content
-            .pointer_mut(pointer)
-            .with_context(|| format!("the chart has no {pointer}"))?;
-        *place = value.clone();
-    }
-    Ok(fs::write(file, content.to_string())?)
-}
-
 /// Runs Helm, and returns its standard output.
-fn helm(cluster: &Cluster, namespace: &str, arguments: &[OsString]) -> Result<String> {
+pub(super) fn helm(cluster: &Cluster, namespace: &str, arguments: &[OsString]) -> Result<String> {
     let mut helm = Command::new("helm");
-    helm.args(arguments)
-        .args(["--namespace", namespace])
-        .stdin(Stdio::null());
+    helm.args(arguments).args(["--namespace", namespace]);
     if let Some(file) = &cluster.options.kubeconfig {
         helm.arg("--kubeconfig").arg(file);
     }
@@ -176,14 +141,7 @@ fn helm(cluster: &Cluster, namespace: &str, arguments: &[OsString]) -> Result<St
     if let Some(context) = &cluster.options.context {
         helm.args(["--kube-context", context]);
     }
-    let output = helm
-        .output()
-        .context("cannot run helm. Install Helm 3.14 or later")?;
-    if !output.status.success() {
-        let message = String::from_utf8_lossy(&output.stderr);
-        bail!("{}", message.trim().trim_start_matches("Error: "));
-    }
-    Ok(String::from_utf8(output.stdout)?)
+    run_helm(helm)
 }
 
 #[cfg(test)]
@@ -192,11 +150,7 @@ mod tests {
 
     #[test]
     fn the_chart_names_a_missing_store_range_in_the_words_that_are_looked_for() {
-        let checks = CHART
-            .get_file("templates/checks.yaml")
-            .unwrap()
-            .contents_utf8()
-            .unwrap();
+        let checks = include_str!("../../../../packaging/chart/templates/checks.yaml");
         assert!(checks.contains(&format!("append $missing \"{MISSING_STORE_RANGE}\"")));
     }
 }

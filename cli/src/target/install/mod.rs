@@ -1,6 +1,7 @@
 //! `target install`: checks the cluster, has Helm install or upgrade the chart, and waits until its parts work.
 
 mod chart;
+mod port;
 mod preflight;
 mod trials;
 pub mod uninstall;
@@ -21,9 +22,10 @@ use serde_json::Value;
 use tracing::debug;
 
 use self::chart::{Rendered, Upgrade};
+use self::port::{PortOptions, PortUpgrade};
 use self::trials::Trials;
 use self::values::ValueOptions;
-use super::cluster::{Cluster, Installation, OperatorNamespace, Settings};
+use super::cluster::{Cluster, Installation, OperatorNamespace};
 use super::workloads::NOT_ENDED;
 use crate::checks::{Check, report};
 
@@ -44,9 +46,16 @@ pub struct Arguments {
     /// Print the checks as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    port: PortOptions,
 }
 
-pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
+pub async fn run(cluster: &Cluster, mut arguments: Arguments) -> Result<()> {
+    let port = if arguments.port.install_port {
+        Some(PortUpgrade::prepare(cluster, &arguments.port, &mut arguments.value_options).await?)
+    } else {
+        None
+    };
     let installed = cluster
         .find_installation(&OperatorNamespace::default())
         .await?;
@@ -65,6 +74,9 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     let Rendered { objects, settings } = upgrade.dry_run()?;
     checks.push(preflight::check_images(&objects));
     checks.extend(preflight::check_nodes(cluster, &settings).await?);
+    if let Some(port) = &port {
+        checks.extend(port.check(cluster).await?);
+    }
     report(&checks, arguments.json).context("nothing was installed")?;
     if arguments.dry_run {
         note!("\nThe release {release} in {namespace} would have:");
@@ -72,8 +84,12 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
         return Ok(());
     }
 
+    if let Some(port) = &port {
+        port.apply().await?;
+    }
     note!("\nInstalling the release {release} in {namespace}.");
-    create_namespace(cluster, &namespace, &settings).await?;
+    let pod_security = settings.agent.as_ref().map(|_| "privileged");
+    create_namespace(cluster, &namespace, pod_security).await?;
     upgrade.apply()?;
     let installation = Installation {
         namespace,
@@ -89,6 +105,12 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     trials.run().await?;
     if installed.is_none() && installation.settings.agent.is_some() {
         warn_of_earlier_pods(cluster).await?;
+    }
+    if let Some(port) = &port {
+        note!(
+            "\nUnless the store trusts each of the Port's replicas already, run this first. It prints the steps for the relay:\n  {}",
+            port.bootstrap_command()
+        );
     }
     note!("\nInstalled. {}", next_step(cluster, &installation).await?);
     Ok(())
@@ -123,16 +145,13 @@ fn print_objects(objects: &[Value]) {
 }
 
 /// A namespace that exists keeps its labels.
-async fn create_namespace(cluster: &Cluster, name: &str, settings: &Settings) -> Result<()> {
+async fn create_namespace(cluster: &Cluster, name: &str, pod_security: Option<&str>) -> Result<()> {
     let mut metadata = ObjectMeta {
         name: Some(name.into()),
         ..Default::default()
     };
-    if settings.agent.is_some() {
-        let label = (
-            "pod-security.kubernetes.io/enforce".into(),
-            "privileged".into(),
-        );
+    if let Some(level) = pod_security {
+        let label = ("pod-security.kubernetes.io/enforce".into(), level.into());
         metadata.labels = Some(BTreeMap::from([label]));
     }
     let namespace = Namespace {

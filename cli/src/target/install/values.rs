@@ -20,10 +20,10 @@ pub struct ValueOptions {
     /// Whether secrets come through a Port, or pods read the store [default: as installed, or port]
     #[arg(long)]
     mode: Option<Mode>,
-    /// For direct mode: the store's URL, as pods reach it
+    /// For direct mode or --install-port: the store's URL, as pods reach it
     #[arg(long, value_name = "URL")]
     secretstore_address: Option<String>,
-    /// For direct mode: the store's private CA, as PEM
+    /// For direct mode or --install-port: the store's private CA, as PEM
     #[arg(long, value_name = "FILE")]
     secretstore_ca_cert: Option<PathBuf>,
     /// For direct mode: where the store is, for the network policy [default: as installed, its IP, or anywhere]
@@ -41,6 +41,26 @@ pub struct ValueOptions {
 }
 
 impl ValueOptions {
+    /// Takes the store's options away, as values of the Port's chart. The cluster that is served never learns them.
+    pub fn take_store_for_the_port(&mut self) -> Result<Value> {
+        ensure!(
+            self.mode != Some(Mode::Direct),
+            "direct mode has no Port. Leave out --install-port or --mode"
+        );
+        let mut values = json!({});
+        if let Some(address) = self.secretstore_address.take() {
+            set_value(
+                &mut values,
+                "store.address",
+                json!(cloudtaser_store::clean_address(&address)?),
+            )?;
+        }
+        if let Some(file) = self.secretstore_ca_cert.take() {
+            set_value(&mut values, "store.caCert", read_ca(&file)?)?;
+        }
+        Ok(values)
+    }
+
     /// The values that `--mode` and the options for direct mode stand for. Where they are not complete, the chart
     /// refuses them and names what is missing.
     pub fn profile(&self) -> Result<Value> {

@@ -21,6 +21,8 @@ pub const EXEC_MODE: &str = "cloudtaser.io/exec-mode";
 pub const CLUSTER_KEY: &str = "cloudtaser.io/cluster-key";
 /// `target reissue` sets it on a running pod. The wrapper reads it through the downward API.
 pub const REISSUE: &str = "cloudtaser.io/reissue";
+/// `target workloads` sets it on a running pod, in the same way.
+pub const CHECK: &str = "cloudtaser.io/check";
 /// On a pod, admission lists the stand-ins that it has served, each as `NAME:FINGERPRINT`. On a namespace that has
 /// stand-ins, the operator sets it as a label, which brings its pods to admission, and lists their names in it as an
 /// annotation, for the API server's own check.

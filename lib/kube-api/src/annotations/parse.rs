@@ -8,9 +8,9 @@ use cloudtaser_protocol::{FileMapping, Invalid, Mapping, RoleName, SecretPath, s
 
 use super::enforcement::Enforcement;
 use super::keys::{
-    ADDRESS, CLUSTER_KEY, CONFIG, CONTAINERS, EBPF, ENV_MAP, EXEC_MODE, FILES, INJECT, INTERPOSER,
-    REISSUE, REPLACE_FOLDERS, ROLE, ROTATION, ROTATION_SIGNAL, SCOPED, SCORE_DETAILS, SECRET_PATHS,
-    STAND_INS, START_DEADLINE, is_ours, most_similar,
+    ADDRESS, CHECK, CLUSTER_KEY, CONFIG, CONTAINERS, EBPF, ENV_MAP, EXEC_MODE, FILES, INJECT,
+    INTERPOSER, REISSUE, REPLACE_FOLDERS, ROLE, ROTATION, ROTATION_SIGNAL, SCOPED, SCORE_DETAILS,
+    SECRET_PATHS, STAND_INS, START_DEADLINE, is_ours, most_similar,
 };
 use super::values;
 
@@ -84,7 +84,7 @@ impl Annotations {
             }
             EBPF => self.enforcement = Some(Enforcement::parse(value)?),
             // Admission writes these, so any value will do.
-            CLUSTER_KEY | REISSUE | STAND_INS => {}
+            CHECK | CLUSTER_KEY | REISSUE | STAND_INS => {}
             _ => self.set_scoped(key, value)?,
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! Adds the wrapper's volumes to a pod, and makes each container's mounts of them.
 
-use cloudtaser_kube_api::annotations::{CLUSTER_KEY, REISSUE};
+use cloudtaser_kube_api::annotations::{CHECK, CLUSTER_KEY, REISSUE};
 use cloudtaser_protocol::POD_TOKEN_AUDIENCE;
-use cloudtaser_protocol::launch::REISSUE_FILE;
+use cloudtaser_protocol::launch::{CHECK_FILE, REISSUE_FILE};
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde_json::{Value, json};
 
@@ -80,7 +80,10 @@ fn volume_for_a_wrapper(name: &str) -> Value {
 
 fn identity_volume(spec: &PodSpec, targets: &[Target<'_>]) -> Value {
     let token = json!({ "path": "token", "audience": POD_TOKEN_AUDIENCE, "expirationSeconds": token_seconds(spec) });
-    let mut items = vec![annotation_as_file(CLUSTER_KEY, "cluster-key")];
+    let mut items = vec![
+        annotation_as_file(CLUSTER_KEY, "cluster-key"),
+        annotation_as_file(CHECK, CHECK_FILE),
+    ];
     if targets
         .iter()
         .any(|target| target.plan.stand_ins_setting.is_some())

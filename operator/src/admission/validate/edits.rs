@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cloudtaser_kube_api::annotations::{
-    self, Annotations, CLUSTER_KEY, INJECT, INJECTED_LABEL, REISSUE,
+    self, Annotations, CHECK, CLUSTER_KEY, INJECT, INJECTED_LABEL, REISSUE,
 };
 use cloudtaser_kube_api::pod::containers;
 use cloudtaser_protocol::PublicKey;
@@ -41,7 +41,8 @@ fn check_does_not_opt_in(old: &Pod, new: &Pod) -> Result<()> {
 
 fn check_annotations(old: &Pod, new: &Pod, cluster_key: PublicKey) -> Result<()> {
     for key in old.annotations().keys().chain(new.annotations().keys()) {
-        if !annotations::is_ours(key) || key == REISSUE || !annotation_differs(old, new, key) {
+        let is_for_the_wrapper = key == CHECK || key == REISSUE;
+        if !annotations::is_ours(key) || is_for_the_wrapper || !annotation_differs(old, new, key) {
             continue;
         }
         // After the cluster has a new key, this edit is how a running pod learns it.

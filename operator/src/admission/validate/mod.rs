@@ -75,12 +75,12 @@ impl Validator {
             }
             ("pods", "exec" | "attach", _) => {
                 if let Some(pod) = self.cluster.pod(namespace, name).await? {
-                    access::check(namespace, &pod, sub_resource)?;
+                    access::check(&self.cluster, namespace, &pod, sub_resource).await?;
                 }
             }
             ("pods", "ephemeralcontainers", _) => {
                 let pod = read_as(&request.object)?;
-                access::check(namespace, &pod, "an ephemeral container")?;
+                access::check(&self.cluster, namespace, &pod, "an ephemeral container").await?;
             }
             ("pods", "eviction", _) => self.outages.check_eviction(namespace, name).await?,
             ("pods", "binding", _) | ("bindings", "", _) => {

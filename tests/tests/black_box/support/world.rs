@@ -110,6 +110,7 @@ impl World {
                 for folder in [
                     "auth/cloudtaser/role",
                     "cloudtaser-registry/metadata/withdrawals",
+                    "cloudtaser-registry/metadata/owners",
                     "cloudtaser-registry/metadata/clusters",
                 ] {
                     for name in self.list(folder).into_iter().filter(|name| name != "port") {
@@ -158,6 +159,18 @@ impl World {
                 let row = json!({ "what": what, "round": 1, "stage": "done", "at": "2026-01-02T03:04:05Z" });
                 let memory = json!({ "format": 1, "clusters": {}, "withdrawals": { "prod.ID.a path secret/data/ID/one": row } });
                 write_file("withdrawals.json", &memory.to_string());
+            }
+            // One role, of this workload and this path.
+            file if file.starts_with("file ") => {
+                let [_, workload, path] = Vec::from_iter(file.split(' ')).try_into().unwrap();
+                let path = path.to_lowercase();
+                let grant = format!(
+                    "{{ workloads = ['{workload}'], paths = ['secret/data/ID/{path}'], role = 'ID.a' }}"
+                );
+                write_file(
+                    "g.toml",
+                    &format!("version = 1\nowner = 'team'\ncluster = 'prod'\ngrant = [{grant}]"),
+                );
             }
             other => panic!("{other}"),
         }

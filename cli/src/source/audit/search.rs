@@ -1,24 +1,23 @@
 //! `source audit`: searches or follows the Port's audit log.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result};
 use cloudtaser_audit::{Entry, Reader};
 use cloudtaser_host::note;
 use cloudtaser_host::output::counted;
 use cloudtaser_protocol::text::{character_name, is_invisible, printable_json};
 use cloudtaser_protocol::{Label, Workload, covers};
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, civil};
+use jiff::Timestamp;
 
-use super::host::Host;
+use super::logs::{explain_read_error, own_log, parse_time};
+use crate::source::host::Host;
 
 const FOLLOW_POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct Search {
     #[arg(long, value_name = "NAME")]
     cluster: Option<Label>,
     /// One service account, or every one in a namespace
@@ -40,14 +39,14 @@ pub struct Arguments {
     until: Option<Timestamp>,
     /// Go on with new records as they are written
     #[arg(long, short, conflicts_with = "until")]
-    follow: bool,
+    pub follow: bool,
     /// Print the records as they are stored, one on each line
     #[arg(long)]
     json: bool,
 }
 
-pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
-    let path = log_path(host)?;
+pub async fn run(host: &Host, arguments: Search) -> Result<()> {
+    let path = own_log(host)?.path;
     let explain = |error| explain_read_error(&error, &path);
     let mut reader = Reader::new(&path);
     if let Some(since) = arguments.since {
@@ -97,7 +96,7 @@ pub async fn run(host: &Host, arguments: Arguments) -> Result<()> {
     }
 }
 
-impl Arguments {
+impl Search {
     /// Whether the entry passes every filter that was given.
     fn selects(&self, entry: &Entry) -> bool {
         let record = &entry.record;
@@ -123,30 +122,8 @@ impl Arguments {
     }
 }
 
-fn log_path(host: &Host) -> Result<PathBuf> {
-    let config = host
-        .port_config()?
-        .context("this host has no Port. The audit log is on the Port's host")?;
-    let path = config.audit().path;
-    ensure!(
-        path.is_file() || !path.exists(),
-        "the audit log {} is not a file, so it cannot be read back",
-        path.display()
-    );
-    Ok(path)
-}
-
-fn explain_read_error(error: &io::Error, path: &Path) -> anyhow::Error {
-    let path = path.display();
-    if error.kind() == io::ErrorKind::NotFound {
-        anyhow!("there is no audit log at {path} yet. Start the Port")
-    } else {
-        anyhow!("cannot read {path}: {error}. It takes root, or the group cloudtaser-port")
-    }
-}
-
 /// The output's reader may end first, as in `source audit | head`, and that is no fault.
-fn is_output_closed(written: io::Result<()>) -> Result<bool> {
+pub fn is_output_closed(written: io::Result<()>) -> Result<bool> {
     match written {
         Ok(()) => Ok(false),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(true),
@@ -154,7 +131,7 @@ fn is_output_closed(written: io::Result<()>) -> Result<bool> {
     }
 }
 
-fn parse_visible_text(text: &str) -> Result<String, String> {
+pub fn parse_visible_text(text: &str) -> Result<String, String> {
     match text.chars().find(|character| is_invisible(*character)) {
         Some(character) => Err(format!("it contains {}", character_name(character))),
         None => Ok(text.into()),
@@ -167,21 +144,4 @@ fn parse_workload_or_namespace(text: &str) -> Result<String> {
     } else {
         Ok(text.parse::<Label>()?.to_string())
     }
-}
-
-fn parse_time(text: &str) -> Result<Timestamp> {
-    if let Ok(time) = text.parse() {
-        return Ok(time);
-    }
-    if let Ok(local) = text.parse::<civil::DateTime>()
-        && let Ok(time) = TimeZone::system().to_timestamp(local)
-    {
-        return Ok(time);
-    }
-    if let Ok(age) = humantime::parse_duration(text.trim_end_matches("ago"))
-        && let Ok(time) = Timestamp::now().checked_sub(age)
-    {
-        return Ok(time);
-    }
-    bail!("write it like 90m, '2026-03-02 09:00' or 2026-03-02T08:00:00Z")
 }

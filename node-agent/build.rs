@@ -1,4 +1,4 @@
-//! Compiles the BPF programs, which the agent carries inside it, and generates the container runtime's client.
+//! Compiles the BPF programs, which the agent carries inside it.
 
 use std::env;
 use std::error::Error;
@@ -6,10 +6,8 @@ use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=bpf");
-    println!("cargo:rerun-if-changed=proto");
     compile_bpf("hooks")?;
-    compile_bpf("test_types")?;
-    generate_cri_client()
+    compile_bpf("test_types")
 }
 
 fn compile_bpf(name: &str) -> Result<(), Box<dyn Error>> {
@@ -25,20 +23,5 @@ fn compile_bpf(name: &str) -> Result<(), Box<dyn Error>> {
     if !status.success() {
         return Err("clang failed".into());
     }
-    Ok(())
-}
-
-fn generate_cri_client() -> Result<(), Box<dyn Error>> {
-    let descriptors = protox::compile(["cri.proto"], ["proto"])?;
-    tonic_prost_build::configure()
-        .build_server(false)
-        .build_transport(false)
-        .btree_map(".")
-        // These two hold environment variables, so nothing may print them.
-        .skip_debug([
-            ".runtime.v1.ContainerStatusResponse",
-            ".runtime.v1.ImageStatusResponse",
-        ])
-        .compile_fds(descriptors)?;
     Ok(())
 }

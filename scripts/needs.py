@@ -21,6 +21,7 @@ TOOLS += ["opentofu", "qemu-user", "qemu-arm64", "arm64-guest"]
 RIG = {"kubernetes", "helm", "openbao", STATIC_WRAPPER}
 RIG |= {"cloudtaser-rig", "cloudtaser-cli", "cloudtaser-port", "cloudtaser-relay", "cloudtaser-operator"}
 LAB = RIG | {"node", "runtime", "skopeo", "tini", "busybox", "cloudtaser-images", DIRECT_WRAPPER}
+LAB |= {"cloudtaser-node-service"}
 GUEST = LAB | {"qemu", "guest", "cloudtaser-release", NODE_AGENT}
 
 BY_PROGRAM = {"black_box": RIG, "node": LAB, "agent": GUEST, "guest": GUEST, "trial": LAB | {NODE_AGENT}}

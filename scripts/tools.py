@@ -203,9 +203,9 @@ def unpack_arm64_libraries(folder: Path) -> None:
     unpack(ARM64_LIBRARIES, folder / "root", arm64_lists(folder, suite))
     # Debian 12's links name their targets from the root, which would be the host's.
     for link in (folder / "root").rglob("*"):
-        if link.is_symlink() and (target := link.readlink()).is_absolute():
+        if link.is_symlink() and os.path.isabs(target := os.readlink(link)):
             link.unlink()
-            link.symlink_to(os.path.relpath(folder / "root" / target.relative_to("/"), link.parent))
+            link.symlink_to(os.path.relpath(folder / "root" / target.lstrip("/"), link.parent))
 
 
 def unpack_arm64_guest(folder: Path) -> None:
@@ -216,8 +216,9 @@ def unpack_arm64_guest(folder: Path) -> None:
     root = folder / "arm64-guest-root"
     unpack([*kernel, *ARM64_GUEST], root, options)
     next(root.glob("boot/vmlinuz-*")).rename(root / "vmlinuz")
-    for unused in ["usr/lib/modules", "usr/share", "usr/lib/aarch64-linux-gnu/gconv", *root.glob("usr/lib/linux-*")]:
-        shutil.rmtree(root / unused)
+    for pattern in ["usr/lib/modules", "usr/share", "usr/lib/aarch64-linux-gnu/gconv", "usr/lib/linux-*"]:
+        for unused in root.glob(pattern):
+            shutil.rmtree(unused)
 
 
 def locate_arm64_rust() -> Path:

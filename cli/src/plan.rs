@@ -73,6 +73,9 @@ pub struct Secret {
     /// Its `resourceVersion`. After a change the store's copy may be old.
     pub revision: Option<String>,
     pub keys: BTreeSet<String>,
+    /// Its stand-in serves pulls. Only such Secrets may share a path.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pull_secret: bool,
     /// Those of its keys that are no text, and so are stored in base64.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub binary_keys: BTreeSet<String>,
@@ -235,7 +238,9 @@ impl Plan {
             );
             if let Some(path) = &secret.path {
                 path.parse::<SecretPath>()?.as_exact_grant()?;
-                if let Some(other) = secrets_by_path.insert(path, secret) {
+                if let Some(other) = secrets_by_path.insert(path, secret)
+                    && !(other.pull_secret && secret.pull_secret)
+                {
                     bail!(
                         "the Secrets {other} and {secret} both have the path {path:?}. Give each its own"
                     );
@@ -282,6 +287,9 @@ impl Secret {
             for key in &self.binary_keys {
                 spec.keys.entry(key.clone()).or_default().base64 = true;
             }
+        }
+        if self.pull_secret {
+            spec.secret_type = Some(cloudtaser_docker_config::SECRET_TYPE.into());
         }
         spec.allow_in_arguments
             .extend(self.allow_in_arguments.iter().cloned());

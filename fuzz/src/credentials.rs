@@ -80,7 +80,13 @@ fn key_set_and_token(text: &str) -> Option<()> {
     );
     let cluster = cloudtaser_registry::Cluster::new(cluster, KEY.public(), Default::default());
     assert!(
-        crate::pod_token::verify(offer.proof.as_ref(), &"prod".parse().unwrap(), &cluster).is_err()
+        crate::pod_token::verify(
+            offer.proof.as_ref(),
+            "cloudtaser",
+            &"prod".parse().unwrap(),
+            &cluster
+        )
+        .is_err()
     );
     key_set::key_named(keys, Some("a"))?;
     assert!(key_set::has_key(keys, "a"));

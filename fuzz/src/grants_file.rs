@@ -5,10 +5,10 @@ use crate::source::grants::file;
 pub fn run(input: &[u8]) -> usize {
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&saved, input).unwrap();
-    let Ok(by_owner) = file::load(&[saved.path().into()]) else {
+    let Ok(files) = file::load(&[saved.path().into()]) else {
         return 0;
     };
-    for role in by_owner.values().flat_map(|roles| roles.values()) {
+    for role in files.roles.values() {
         assert!(!role.workloads().is_empty() && !role.paths.is_empty());
         if let Some(images) = role.demands.images_as_named() {
             assert_eq!(

@@ -63,6 +63,9 @@ mod failure;
 #[path = "../../operator/src/failure_events.rs"]
 mod failure_events;
 #[allow(dead_code)]
+#[path = "../../node-service/src/kubelet.rs"]
+mod kubelet;
+#[allow(dead_code)]
 #[path = "../../node-agent/src/layout.rs"]
 mod layout;
 #[allow(dead_code)]
@@ -79,8 +82,6 @@ mod region;
 #[path = "../../operator/src/image_registry"]
 mod image_registry {
     pub mod challenge;
-    pub mod name;
-    pub mod pattern;
 }
 #[allow(dead_code)]
 #[path = "../../wrapper/src/settings/mod.rs"]

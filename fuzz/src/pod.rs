@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use cloudtaser_docker_config::{DockerConfig, ImageName, fits};
 use cloudtaser_kube_api::annotations::{Annotations, enforcement_of};
 
 use crate::admission::patch::resources;
 use crate::admission::pod::mesh;
 use crate::admission::request::Request;
 use crate::image_registry::challenge::{asks_for_token, token_url};
-use crate::image_registry::name::ImageName;
-use crate::image_registry::pattern::fits;
 
 pub fn run(input: &[u8]) -> usize {
     let text = String::from_utf8_lossy(input);
@@ -28,8 +27,12 @@ pub fn run(input: &[u8]) -> usize {
         Request::parse(input)
             .inspect(|request| assert!(!request.namespace.contains(['/', '?', '%'])))
             .is_some(),
+        crate::kubelet::Request::parse(input).is_some_and(|request| request.pod_uid().is_some()),
         Annotations::parse(&all).is_ok_and(|annotations| annotations.asks_for_secrets()),
-        image.is_some_and(|image| fits(pattern, &image)),
+        image.as_ref().is_some_and(|image| fits(pattern, image)),
+        image
+            .zip(DockerConfig::parse(pattern.as_bytes()).ok())
+            .is_some_and(|(image, config)| config.credentials_for(&image).is_ok()),
         token_url(&text, "app", false)
             .inspect(|url| assert_eq!(url.scheme(), "https"))
             .is_some(),

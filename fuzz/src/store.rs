@@ -74,6 +74,7 @@ fn admits(text: &str) -> bool {
         },
     );
     RoleAccess {
+        extras: Vec::new(),
         cluster,
         role,
         workloads,

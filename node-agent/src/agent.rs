@@ -15,8 +15,8 @@ use crate::layout::{Family, Member};
 use crate::node::Node;
 use crate::options::Options;
 use crate::readiness::{Coverage, Policy, Readiness};
-use crate::runtime::Runtime;
 use crate::{programs, self_test};
+use cloudtaser_cri::Runtime;
 
 pub struct Agent {
     pub policy: Policy,

@@ -1,7 +1,7 @@
 //! The node agent keeps other processes out of protected ones, with BPF LSM.
 //!
 //! `run` starts the parts. `server` takes the operator's orders and `protect` carries them out, with the help of the
-//! container `runtime` and of the `enforcer`, which is the agent's handle on the BPF programs in `bpf/`.
+//! container runtime and of the `enforcer`, which is the agent's handle on the BPF programs in `bpf/`.
 
 mod agent;
 mod attempts;
@@ -15,7 +15,6 @@ mod protect;
 mod readiness;
 mod record;
 mod run;
-mod runtime;
 mod self_test;
 mod server;
 mod sys;

@@ -6,22 +6,16 @@
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cloudtaser_control::{Order, Protected, Refused};
+use cloudtaser_control::{Image, Order, Protected, Refused};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::task::block_in_place;
-use tokio::time::{Instant, sleep};
 
 use crate::agent::Agent;
 use crate::enforcer::{Enforcer, Marked};
 use crate::layout::{Family, Member, WrapperKey};
-use crate::runtime::{Container, Runtime};
-
-/// A wrapper can ask before the runtime has noted that its container runs, so the agent asks again for this long.
-const MAX_RUNTIME_LAG: Duration = Duration::from_secs(3);
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
+use cloudtaser_cri::{Container, Runtime};
 
 pub async fn protect(agent: &Agent, order: &Order) -> Result<Protected, Refused> {
     let readiness = agent.readiness();
@@ -29,7 +23,8 @@ pub async fn protect(agent: &Agent, order: &Order) -> Result<Protected, Refused>
         return Err(Refused::NotReady(fault.into()));
     }
     let runtime = &agent.runtime;
-    let container = wait_for_container(runtime, order)
+    let container = runtime
+        .wait_for_container(&order.pod_uid, &order.container)
         .await
         .map_err(not_ready)?;
     let process = FirstProcess::open(runtime, &container)
@@ -55,7 +50,12 @@ pub async fn protect(agent: &Agent, order: &Order) -> Result<Protected, Refused>
         denies,
         enforced: readiness.enforced,
         remembers_key: order.keeps_key,
-        image,
+        image: Image {
+            digests: image.digests,
+            entrypoint: image.entrypoint,
+            cmd: image.cmd,
+            stop_signal: image.stop_signal,
+        },
     })
 }
 
@@ -90,29 +90,6 @@ fn check_key_and_mark(
         container.remember_key(key).map_err(not_ready)?;
     }
     Ok(())
-}
-
-async fn wait_for_container(runtime: &Runtime, order: &Order) -> Result<Container> {
-    let deadline = Instant::now() + MAX_RUNTIME_LAG;
-    let mut pause = FIRST_PAUSE;
-    loop {
-        if let Some(container) = runtime
-            .running_container(&order.pod_uid, &order.container)
-            .await?
-        {
-            return Ok(container);
-        }
-        ensure!(
-            Instant::now() < deadline,
-            "the node's runtime does not run that container"
-        );
-        tracing::debug!(
-            ?pause,
-            "the runtime does not list the container as running yet"
-        );
-        sleep(pause).await;
-        pause *= 2;
-    }
 }
 
 struct FirstProcess {

@@ -12,6 +12,7 @@ mod image_registry;
 mod injected_pods;
 mod leader;
 mod link;
+mod public_key;
 mod run;
 mod settings;
 mod stand_ins;

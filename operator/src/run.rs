@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cloudtaser_broker::{Broker, PodChecker, PodProtector};
+use cloudtaser_broker::{Broker, NodeServices, PodChecker, PodProtector};
 use cloudtaser_host::daemon;
 use cloudtaser_kube_api::DEFAULT_NAMESPACE;
 use cloudtaser_kube_api::cluster_config::ClusterCloudTaserConfig;
@@ -27,7 +27,7 @@ use crate::leader::Leadership;
 use crate::link::{self, LinkController};
 use crate::settings::Settings;
 use crate::webhook::{self, Traffic, WebhookReconciler};
-use crate::{cluster_key, config_status, copies, injected_pods, stand_ins};
+use crate::{cluster_key, config_status, copies, injected_pods, public_key, stand_ins};
 
 /// The port is an uncommon one, because admission takes it out of a pod's service mesh for every destination.
 const DEFAULT_BROKER_PORT: u16 = 7843;
@@ -125,6 +125,17 @@ async fn start(options: Options) -> Result<Running> {
     );
 
     let mut tasks = JoinSet::new();
+    let has_node_services = settings
+        .as_ref()
+        .is_some_and(|settings| settings.node_service);
+    let node_services = NodeServices::new(namespace.as_str(), has_node_services);
+    if has_node_services {
+        tasks.spawn(node_services.clone().follow(api.clone()));
+        tasks.spawn(public_key::publish(
+            Api::namespaced(api.clone(), namespace.as_str()),
+            cluster_key.public(),
+        ));
+    }
     let mut agent_client = None;
     let mut webhook_traffic = None;
     if let Some(settings) = settings {
@@ -134,6 +145,7 @@ async fn start(options: Options) -> Result<Running> {
             namespace,
             cluster_key: cluster_key.public(),
             leadership: &leadership,
+            node_services: &node_services,
         };
         agent_client = starter.start_agent_tasks(&settings)?;
         webhook_traffic =
@@ -154,6 +166,7 @@ async fn start(options: Options) -> Result<Running> {
         cluster_key,
         pod_checker,
         pod_protector,
+        node_services,
         uplink,
         direct_store,
     )?;
@@ -199,6 +212,7 @@ struct Starter<'a> {
     namespace: &'a Label,
     cluster_key: PublicKey,
     leadership: &'a Leadership,
+    node_services: &'a Arc<NodeServices>,
 }
 
 impl Starter<'_> {
@@ -241,6 +255,7 @@ impl Starter<'_> {
             settings,
             self.cluster_key,
             readiness.clone(),
+            self.node_services.clone(),
         )?;
         let traffic = Arc::<Traffic>::default();
         self.tasks.spawn(webhook::serve(

@@ -21,6 +21,9 @@ pub struct Settings {
     certificate_lifetime: String,
     pub wrapper: Wrapper,
     pub registries: Registries,
+    /// Whether the chart has the node service's DaemonSet.
+    #[serde(default)]
+    pub node_service: bool,
     /// This is absent while the node agent is off.
     pub agent: Option<AgentSettings>,
     direct: Option<Direct>,

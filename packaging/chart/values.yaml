@@ -35,7 +35,7 @@ operator:
   metrics:
     port: 7845
 
-  # How the operator reads an image's entrypoint, for containers without `command`.
+  # Without the node service: how the operator reads an image's entrypoint, for containers without `command`.
   registries:
     readPullSecrets: true
     credentialsSecret: ""
@@ -88,6 +88,20 @@ networkPolicy:
   # In direct mode, where the store is.
   vaultCIDR: ""
 
+# The node service tells entrypoints, and gets the kubelet its pull credentials. Turn it off where no DaemonSet may run.
+node:
+  enabled: true
+  image:
+    repository: localhost/cloudtaser/node-service
+    tag: ""
+    pullPolicy: IfNotPresent
+  # Null takes ebpf.runtimeSocket.
+  runtimeSocket: null
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 128Mi}
+
 ebpf:
   enabled: true
   image:
@@ -107,7 +121,7 @@ ebpf:
   priorityClassName: system-node-critical
   # Null means 7844, and on OpenShift 9844, which is open between its nodes.
   port: null
-  # Null means containerd's, and on OpenShift CRI-O's.
+  # Null means containerd's, in its place on k3s, RKE2 and k0s, and on OpenShift CRI-O's.
   runtimeSocket: null
   extraCapabilities: []
   resources:

@@ -6,6 +6,7 @@
 
 mod app;
 mod certificates;
+mod credential_provider;
 mod declared;
 mod exit_status;
 mod failure;
@@ -37,6 +38,7 @@ use std::sync::Arc;
 
 use cloudtaser_client::DirectTransport;
 use cloudtaser_protocol::launch::{self, FAILED, LOG_PREFIX, SETTING_PREFIX, TERMINATION_LOG};
+use cloudtaser_protocol::node::CREDENTIAL_PROVIDER;
 use cloudtaser_protocol::text::clipped;
 use tracing::debug;
 use zeroizing_alloc::ZeroAlloc;
@@ -92,6 +94,7 @@ fn run_other_job(arguments: &[OsString]) -> Option<Result<u8, Failure>> {
         [launch::KEEP_FOLDERS, words @ ..] => image_folders::save(words),
         [launch::MAKE_FILES, files @ ..] => secrets::make_mount_sources(files),
         [launch::WAIT_FOR_APP, seconds] => start_mark::wait_for_app(seconds),
+        [CREDENTIAL_PROVIDER, socket] => credential_provider::run(socket),
         [launch::SLEEP, seconds] => hooks::sleep(seconds),
         [launch::HTTP_GET, scheme, host, port, path, headers @ ..] => {
             hooks::http_get(scheme, host, port, path, headers)

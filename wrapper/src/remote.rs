@@ -60,7 +60,12 @@ impl Remote {
             features.push(Feature::Exec);
         }
         features.extend(self.features_for_a_watch());
-        self.client.open(&features).map_err(with_advice)
+        let session = if is_first {
+            self.client.open_to_start(&features)
+        } else {
+            self.client.open(&features)
+        };
+        session.map_err(with_advice)
     }
 
     pub fn fetch(

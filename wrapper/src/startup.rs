@@ -196,6 +196,12 @@ fn issue_and_render(
 fn read_paths(remote: &Remote, command: &Command) -> Attempt {
     let session = remote.open()?;
     let vouched = session.vouched().clone();
+    if matches!(command, Command::AfterEntrypoint(_)) && vouched.image_command.is_none() {
+        return Err(Reason::BrokerOutdated.refuse(
+            "the broker has not told the image's entrypoint",
+            "Let the chart's upgrade finish, or set the container's `command`.",
+        ));
+    }
     let app = command
         .resolve(vouched.image_command.clone())
         .map_err(Failure::into_refusal)?;

@@ -220,10 +220,14 @@ fn describe_side_effect(effect: SideEffect, role: &RoleName) -> String {
             format!("{workload}, which shares the role {role}, would also read {path}")
         }
         SideEffect::PathForImages { path } => {
-            format!("the new images would also read {path}, which the role {role} has")
+            format!(
+                "containers that the role refused so far would also read {path}, which the role {role} has"
+            )
         }
         SideEffect::ImagesForMember { workload } => {
-            format!("{workload}, which shares the role {role}, could also use the new images")
+            format!(
+                "{workload}, which shares the role {role}, could also use containers that the role refused so far"
+            )
         }
     }
 }

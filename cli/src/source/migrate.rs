@@ -350,6 +350,7 @@ mod tests {
     fn only_a_role_that_a_pod_need_not_name_counts() {
         let state_under = |role: &str| {
             let grant = RoleAccess {
+                extras: Vec::new(),
                 cluster: "prod".into(),
                 role: role.into(),
                 workloads: vec!["shop/web".into()],

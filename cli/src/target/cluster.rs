@@ -57,13 +57,18 @@ pub struct Installation {
 /// What commands need of the settings that the chart renders for the operator. A newer chart may have more.
 #[derive(Deserialize)]
 pub struct Settings {
+    #[serde(default, rename = "nodeService")]
+    pub node_service: bool,
     pub wrapper: Wrapper,
     pub agent: Option<Agent>,
     pub direct: Option<Direct>,
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Wrapper {
+    #[serde(default)]
+    pub pull_secrets: Vec<String>,
     pub platforms: Vec<String>,
 }
 

@@ -7,7 +7,9 @@ mod connect;
 mod diagnose;
 mod install;
 mod migrate;
+mod node_services;
 mod reissue;
+mod setup_nodes;
 mod stand_in_list;
 mod token_reviewer;
 mod users;
@@ -38,6 +40,8 @@ enum Command {
     Activate(activate::Arguments),
     /// For direct mode: have the store accept this cluster's pods, and prove it with a login
     Connect(connect::Arguments),
+    /// Print what sets up a node's kubelet to pull private images with credentials from the store. It changes nothing
+    SetupNodes(setup_nodes::Arguments),
     /// Show the operator, the link, the nodes and what is protected. Exits with 1 on a fault
     Status(health::Status),
     /// Try each hop from the webhook to the store, and find pods that were never injected. Exits with 1 on a fault
@@ -72,6 +76,7 @@ pub async fn run(Arguments { cluster, command }: Arguments) -> Result<()> {
         Command::Connect(arguments) => connect::run(cluster, arguments)
             .await
             .map_err(with_next_step),
+        Command::SetupNodes(arguments) => setup_nodes::run(cluster, arguments).await,
         Command::Status(arguments) => health::status(cluster, arguments).await,
         Command::Validate(arguments) => health::validate(cluster, arguments).await,
         Command::Why(arguments) => why::run(cluster, arguments).await,

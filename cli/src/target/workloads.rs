@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Context, Result};
-use cloudtaser_kube_api::{CallError, call, list_in_pages};
+use cloudtaser_kube_api::{CallError, call, list_in_pages, pulls};
 use cloudtaser_protocol::Label;
-use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
+use k8s_openapi::api::core::v1::{
+    LocalObjectReference, Pod, PodSpec, PodTemplateSpec, ServiceAccount,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, OwnerReference};
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, PostParams};
 use kube::core::Selector;
@@ -40,18 +42,23 @@ pub struct Workload {
 }
 
 /// Lists the workloads that can still make or run a pod, without those that another workload controls. It holds only
-/// what `keep` makes of each.
+/// what `keep` makes of each. Each pod's spec has the pull secrets that its service account would give it.
 pub async fn list<T>(
     client: &Client,
     namespace: Option<&Label>,
     mut keep: impl FnMut(Workload) -> Option<T>,
 ) -> Result<Vec<T>> {
+    let accounts_pull_secrets = pull_secrets_by_account(client, namespace).await;
     let mut all = Vec::new();
     for kind in Kind::ALL {
         let keep_object = |object| {
-            let workload = Workload::from_object(kind, object)?;
+            let mut workload = Workload::from_object(kind, object)?;
             if workload.has_ended() || workload.controller().is_some_and(is_workload) {
                 return None;
+            }
+            if kind != Kind::Pod && pulls::secrets_named_in(&workload.pod).next().is_none() {
+                let account = format!("{}/{}", workload.namespace, workload.service_account());
+                workload.pod.image_pull_secrets = accounts_pull_secrets.get(&account).cloned();
             }
             keep(workload)
         };
@@ -65,6 +72,33 @@ pub async fn list<T>(
         all.extend(found);
     }
     Ok(all)
+}
+
+/// By `NAMESPACE/NAME`. A user who may not list them still gets the workloads.
+async fn pull_secrets_by_account(
+    client: &Client,
+    namespace: Option<&Label>,
+) -> BTreeMap<String, Vec<LocalObjectReference>> {
+    let accounts = match namespace {
+        Some(namespace) => Api::namespaced(client.clone(), namespace.as_str()),
+        None => Api::all(client.clone()),
+    };
+    let keep = |account: ServiceAccount| {
+        Some((
+            format!("{}/{}", account.namespace()?, account.name_any()),
+            account.image_pull_secrets?,
+        ))
+    };
+    match list_in_pages(&accounts, ListParams::default(), keep).await {
+        Ok(found) => found.into_iter().collect(),
+        Err(error) => {
+            debug!(
+                status = error.status,
+                "the service accounts' pull secrets are not known"
+            );
+            BTreeMap::new()
+        }
+    }
 }
 
 /// A custom kind can have the name of a built-in one.
@@ -195,6 +229,13 @@ impl Workload {
     /// The value at a JSON pointer, or null.
     pub fn field(&self, pointer: &str) -> &Value {
         self.object.data.pointer(pointer).unwrap_or(&Value::Null)
+    }
+
+    pub fn service_account(&self) -> &str {
+        match self.pod.service_account_name.as_deref() {
+            None | Some("") => "default",
+            Some(name) => name,
+        }
     }
 
     pub fn template(&self) -> &Value {

@@ -25,6 +25,11 @@ pub(crate) fn signed(object: &str, key: &SecretKey) -> String {
     format!("{covered}{BEFORE_SIGNATURE}{signature}\"}}")
 }
 
+/// Who a checkpoint says has signed it. The signature is not checked.
+pub fn signer_of(line: &[u8]) -> Option<PublicKey> {
+    Signature::of_line(line).map(|signature| signature.signer)
+}
+
 impl Signature {
     /// Returns nothing unless the line ends exactly as [`signed`] ends one. The signature is not checked yet.
     pub(crate) fn of_line(line: &[u8]) -> Option<Self> {

@@ -76,12 +76,13 @@ impl fmt::Display for RecordName {
 
 impl Finding {
     /// The first record from which the rest of the log can be checked, if that is of any use.
-    pub fn resume_from(&self) -> Option<u64> {
+    pub(crate) fn resume_from(&self) -> Option<u64> {
         let last_affected = match self {
             Self::Changed { record } | Self::Repeated { record } => record.seq,
             Self::Rewritten { last, .. } | Self::Missing { last, .. } => *last,
             Self::Reordered { found, .. } => *found,
-            Self::Inserted { after } => *after,
+            // Records from before the chain are passed over from any start but the first.
+            Self::Inserted { after } => (*after).max(1),
             Self::Unsigned { .. }
             | Self::UnknownSigner { .. }
             | Self::Replaced { .. }
@@ -110,6 +111,10 @@ impl fmt::Display for Finding {
             Self::Repeated { record } => write!(
                 f,
                 "{record} repeats an earlier number. It was inserted, or a power cut interrupted a write"
+            ),
+            Self::Inserted { after: 0 } => write!(
+                f,
+                "an unchained record is dated after the chain's start. It was inserted, or an older release of the Port wrote it"
             ),
             Self::Inserted { after } => write!(
                 f,

@@ -19,6 +19,7 @@ mod verifier;
 
 pub use appender::{Appender, last_written};
 pub use chain::{Position, content_of};
+pub use checkpoint::signer_of;
 pub use files::LogFiles;
 pub use finding::Finding;
 pub use reader::Reader;

@@ -24,6 +24,8 @@ pub enum Event {
     Exec,
     /// A request for a certificate.
     Certificate,
+    /// Credentials for a node, which pulls an image for a pod.
+    Pull,
     /// The Port records a watch only when it refuses it.
     Watch,
     Renewal,
@@ -77,6 +79,9 @@ pub struct Container {
     /// Whether the broker said that the asker has entered the container, and is not its app.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub exec: bool,
+    /// The node that has asked for the pod.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub node: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -184,6 +189,7 @@ impl Event {
             Self::Rotation => "rotation",
             Self::Exec => "exec",
             Self::Certificate => "certificate",
+            Self::Pull => "pull",
             Self::Watch => "watch",
             Self::Renewal => "renewal",
             Self::Revocation => "revocation",
@@ -231,6 +237,9 @@ impl fmt::Display for Entry {
         words.extend(record.workload());
         if let Some(container) = &record.container {
             words.push(format!("pod={}", container.pod));
+            if !container.node.is_empty() {
+                words.push(format!("node={} image={}", container.node, container.image));
+            }
         }
         words.extend_from_slice(&record.paths);
         if let Some(count) = record.omitted_paths {

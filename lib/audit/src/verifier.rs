@@ -5,8 +5,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use cloudtaser_protocol::PublicKey;
-use serde::Serialize;
+use jiff::Timestamp;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 
 use crate::chain::{Chained, Position, content_of};
 use crate::checkpoint::Signature;
@@ -39,6 +40,9 @@ pub struct Verification {
     pub damaged_lines: u64,
     pub last: Option<Position>,
     pub finding: Option<Finding>,
+    /// The first record from which the rest can be checked, after a finding.
+    #[serde(skip)]
+    pub resume_from: Option<u64>,
 }
 
 /// A running Port may be halfway through a write or a deletion, so a finding only counts if a second reading has one too.
@@ -61,6 +65,8 @@ struct Verifier<'a> {
     /// The first record that no checkpoint follows yet.
     first_unsigned: Option<u64>,
     unchecked: Vec<Checkpoint>,
+    latest_unchained: Option<Timestamp>,
+    is_at_end: bool,
     totals: Verification,
 }
 
@@ -69,6 +75,11 @@ struct Checkpoint {
     first: u64,
     record: RecordName,
     signature: Signature,
+}
+
+#[derive(Deserialize)]
+struct Dated {
+    time: Timestamp,
 }
 
 enum Stop {
@@ -91,6 +102,8 @@ impl<'a> Verifier<'a> {
             unsigned_record: None,
             first_unsigned: None,
             unchecked: Vec::new(),
+            latest_unchained: None,
+            is_at_end: false,
             totals: Verification::default(),
         })
     }
@@ -100,7 +113,14 @@ impl<'a> Verifier<'a> {
         // The checkpoints that wait are earlier in the log, so their finding comes first.
         match self.check_signatures().and(outcome) {
             Ok(()) => self.totals.last = self.position.filter(|position| position.seq > 0),
-            Err(Stop::Found(finding)) => self.totals.finding = Some(finding),
+            Err(Stop::Found(finding)) => {
+                self.totals.resume_from = match &finding {
+                    Finding::Missing { .. } if self.is_at_end => None,
+                    Finding::Repeated { .. } => self.position.as_ref().map(Position::next_seq),
+                    other => other.resume_from(),
+                };
+                self.totals.finding = Some(finding);
+            }
             Err(Stop::Failed(error)) => return Err(error),
         }
         Ok(self.totals)
@@ -118,6 +138,7 @@ impl<'a> Verifier<'a> {
         if let Some(record) = Chained::parse(&unfinished) {
             self.check_record(&record, &unfinished)?;
         }
+        self.is_at_end = true;
         self.check_end()
     }
 
@@ -137,7 +158,13 @@ impl<'a> Verifier<'a> {
                     after: position.seq,
                 });
             }
-            Some(_) => self.totals.unchained_records += 1,
+            Some(_) => {
+                self.totals.unchained_records += 1;
+                let time = serde_json::from_slice(content)
+                    .ok()
+                    .map(|Dated { time }| time);
+                self.latest_unchained = self.latest_unchained.max(time);
+            }
             None => {}
         }
         Ok(())
@@ -146,6 +173,9 @@ impl<'a> Verifier<'a> {
     fn check_record(&mut self, record: &Chained, line: &[u8]) -> Result<(), Stop> {
         if self.position.is_none() && Some(record.seq) < self.expectations.from {
             return Ok(());
+        }
+        if self.latest_unchained.take() > Some(record.time) {
+            return Err(Finding::Inserted { after: 0 }.into());
         }
         self.bridge_holes_before(record.seq)?;
         let position = self.position.clone().unwrap_or_else(|| record.previous());
@@ -162,7 +192,12 @@ impl<'a> Verifier<'a> {
                 return Err(Finding::Changed { record }.into());
             }
             (false, true) => {
-                let record = self.unsigned_record.take().unwrap_or(name);
+                let record = match self.unsigned_record.take() {
+                    Some(earlier) if !self.has_only_a_wrong_link(record, line, &position)? => {
+                        earlier
+                    }
+                    _ => name,
+                };
                 return Err(Finding::Changed { record }.into());
             }
             (false, false) if record.seq <= position.seq => {
@@ -184,6 +219,28 @@ impl<'a> Verifier<'a> {
         }
         self.totals.records += 1;
         Ok(self.advance_to(Position::of_line(record.seq, line))?)
+    }
+
+    /// Tells a change of a record's `prev` from a change of the record before it: with the right `prev`, this one would
+    /// fit its signature or its successor.
+    fn has_only_a_wrong_link(
+        &mut self,
+        record: &Chained,
+        line: &[u8],
+        before: &Position,
+    ) -> io::Result<bool> {
+        let link = |hash: &str| format!(r#""prev":"{hash}""#);
+        let mended =
+            String::from_utf8_lossy(line).replacen(&link(&record.prev), &link(&before.hash), 1);
+        if let Some(signature) = Signature::of_line(mended.as_bytes()) {
+            return Ok(signature.is_valid());
+        }
+        let next = self
+            .reader
+            .next_line()?
+            .and_then(|line| Chained::parse(&line));
+        Ok(next
+            .is_some_and(|next| next.prev == Position::of_line(record.seq, mended.as_bytes()).hash))
     }
 
     fn add_checkpoint(&mut self, checkpoint: Checkpoint) -> Result<(), Stop> {

@@ -4,8 +4,11 @@
 //! `server` accepts a wrapper's connection, `requests` decides the answer, and `pipe` carries the bytes afterwards.
 
 mod exec;
+mod images;
 mod limits;
 mod metrics;
+mod node_requests;
+mod node_services;
 mod pipe;
 mod pod;
 mod pod_check;
@@ -17,6 +20,7 @@ mod server;
 mod token_review;
 mod uplink;
 
+pub use node_services::NodeServices;
 pub use pod_check::PodChecker;
 pub use protection::PodProtector;
 pub use server::Broker;

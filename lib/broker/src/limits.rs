@@ -81,7 +81,12 @@ impl Limits {
         request: &VouchRequest,
         from: IpAddr,
     ) -> Result<(RequestPermits, AddressPermit), Refusal> {
-        let token = request.pod_token.as_ref().map(Secret::expose);
+        // What a node asks for a pod counts against that pod, so no pod uses up its neighbours' share.
+        let token = match &request.pull {
+            Some(pull) => &pull.pod_token,
+            None => &request.pod_token,
+        };
+        let token = token.as_ref().map(Secret::expose);
         let pod_permit = self
             .per_pod
             .admit(self.token_hasher.hash_one(token))

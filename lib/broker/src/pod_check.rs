@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use cloudtaser_protocol::wire::{VouchRequest, Voucher};
-use cloudtaser_protocol::{Reason, Refusal};
+use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, Reason, Refusal, Secret, node};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout};
@@ -37,10 +37,23 @@ impl PodChecker {
         request: &VouchRequest,
         from: IpAddr,
     ) -> Result<CheckedPod, Refusal> {
-        match timeout(CHECK_TIMEOUT, self.check_without_deadline(request, from)).await {
-            Ok(checked) => checked,
-            Err(_) => Err(api_server_unavailable("it did not answer in time")),
-        }
+        with_deadline(self.check_without_deadline(request, from)).await
+    }
+
+    /// For a token that a kubelet has handed to the node service. The claims name no container.
+    pub(crate) async fn check_for_node(
+        &self,
+        token: Option<&Secret>,
+    ) -> Result<CheckedPod, Refusal> {
+        with_deadline(async {
+            let owner = review_token(&self.api, token, node::TOKEN_AUDIENCE).await?;
+            let pod = self.get_live_pod(&owner).await?;
+            Ok(CheckedPod {
+                pod,
+                claims: claims_of(owner),
+            })
+        })
+        .await
     }
 
     async fn check_without_deadline(
@@ -48,17 +61,13 @@ impl PodChecker {
         request: &VouchRequest,
         from: IpAddr,
     ) -> Result<CheckedPod, Refusal> {
-        let owner = review_token(&self.api, request.pod_token.as_ref()).await?;
+        let owner = review_token(&self.api, request.pod_token.as_ref(), POD_TOKEN_AUDIENCE).await?;
         let pod = self.get_pod_at_address(&owner, from.to_canonical()).await?;
         let container = container_named(&pod, &request.container)?;
         let claims = Voucher {
-            namespace: owner.namespace,
-            service_account: owner.service_account,
-            pod: owner.pod,
-            pod_uid: owner.pod_uid,
             container: container.name.clone(),
             image: container.image.clone().unwrap_or_default(),
-            ..Voucher::default()
+            ..claims_of(owner)
         };
         Ok(CheckedPod { pod, claims })
     }
@@ -93,6 +102,25 @@ impl PodChecker {
             return Err(pod_gone());
         }
         Ok(pod)
+    }
+}
+
+async fn with_deadline(
+    check: impl Future<Output = Result<CheckedPod, Refusal>>,
+) -> Result<CheckedPod, Refusal> {
+    match timeout(CHECK_TIMEOUT, check).await {
+        Ok(checked) => checked,
+        Err(_) => Err(api_server_unavailable("it did not answer in time")),
+    }
+}
+
+fn claims_of(owner: TokenOwner) -> Voucher {
+    Voucher {
+        namespace: owner.namespace,
+        service_account: owner.service_account,
+        pod: owner.pod,
+        pod_uid: owner.pod_uid,
+        ..Voucher::default()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use cloudtaser_kube_api::container_paths::variable_paths;
 use cloudtaser_kube_api::pod::{CURRENT_PREFIX, READABLE_PREFIX};
-use cloudtaser_kube_api::{CallError, call, events};
+use cloudtaser_kube_api::{CallError, call, events, pulls};
 use cloudtaser_protocol::launch::may_have_lease;
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::wire::report::Kind;
@@ -49,7 +49,12 @@ pub async fn handle(
             return Ok(ReportReply::default());
         }
         Kind::CheckedCurrent | Kind::CheckedOutdated | Kind::CheckFailed => {
-            set_condition(api, pod, current_condition(container, report, &message)?).await?;
+            set_conditions(
+                api,
+                pod,
+                vec![current_condition(container, report, &message)?],
+            )
+            .await?;
             return Ok(ReportReply::default());
         }
         Kind::Outdated => {
@@ -69,6 +74,9 @@ pub async fn handle(
             Response::with_event(EventReason::SecretsNotRotated, message)
         }
         Kind::LeaseEnding => Response::with_event(EventReason::LeaseEnding, message),
+        Kind::PullServed | Kind::PullRefused | Kind::PullUnmatched => {
+            return Err(Reason::Malformed.refuse("only a node reports on a pull", ""));
+        }
         Kind::Unspecified => {
             return Err(
                 Reason::Malformed.refuse("the report is of a newer kind", "Upgrade the chart.")
@@ -81,6 +89,41 @@ pub async fn handle(
         write_event(api, pod, container, event).await?;
     }
     Ok(response.reply)
+}
+
+/// The kubelet does not say why it has no credentials, so the pod's conditions do.
+pub async fn handle_pull(
+    api: &Client,
+    pod: &Pod,
+    containers: &[String],
+    report: &Report,
+) -> Result<(), Refusal> {
+    let message = clipped(&report.message, MAX_MESSAGE_LENGTH).into_owned();
+    let (status, reason) = match report.kind() {
+        Kind::PullServed => ("True", pulls::SERVED),
+        Kind::PullUnmatched => ("False", pulls::UNMATCHED),
+        _ => ("False", pulls::REFUSED),
+    };
+    let conditions = containers.iter().map(|container| {
+        json!({
+            "type": format!("{}{container}", pulls::CONDITION_PREFIX),
+            "status": status,
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": Time(Timestamp::now()),
+        })
+    });
+    set_conditions(api, pod, conditions.collect()).await?;
+    if reason == pulls::REFUSED
+        && let Some(container) = containers.first()
+    {
+        let event = PodEvent {
+            reason: EventReason::PullRefused,
+            message,
+        };
+        write_event(api, pod, container, &event).await?;
+    }
+    Ok(())
 }
 
 /// What the broker answers, and what it tells the pod's owner.
@@ -99,6 +142,7 @@ enum EventReason {
     SecretsRotated,
     SecretsNotRotated,
     LeaseEnding,
+    PullRefused,
 }
 
 enum Readability<'a> {
@@ -155,13 +199,14 @@ impl EventReason {
             Self::SecretsRotated => "SecretsRotated",
             Self::SecretsNotRotated => "SecretsNotRotated",
             Self::LeaseEnding => "LeaseEnding",
+            Self::PullRefused => "PullCredentialsRefused",
         }
     }
 
     fn event_type(self) -> &'static str {
         match self {
             Self::SecretsRotated => "Normal",
-            Self::SecretsNotRotated | Self::LeaseEnding => "Warning",
+            Self::SecretsNotRotated | Self::LeaseEnding | Self::PullRefused => "Warning",
         }
     }
 }
@@ -202,7 +247,7 @@ async fn set_readable_condition(
         "message": message,
         "lastTransitionTime": Time(Timestamp::now()),
     });
-    set_condition(api, pod, condition).await
+    set_conditions(api, pod, vec![condition]).await
 }
 
 /// `target workloads` reads this condition.
@@ -225,10 +270,14 @@ fn current_condition(container: &str, report: &Report, message: &str) -> Result<
     }))
 }
 
-async fn set_condition(api: &Client, pod: &Pod, condition: Value) -> Result<(), Refusal> {
+pub async fn set_conditions(
+    api: &Client,
+    pod: &Pod,
+    conditions: Vec<Value>,
+) -> Result<(), Refusal> {
     let patch = Patch::Strategic(json!({
         "metadata": { "uid": pod.uid() },
-        "status": { "conditions": [condition] },
+        "status": { "conditions": conditions },
     }));
     let pods = Api::<Pod>::namespaced(api.clone(), &pod.namespace().unwrap_or_default());
     call(pods.patch_status(&pod.name_any(), &PatchParams::default(), &patch))

@@ -14,24 +14,27 @@ use cloudtaser_protocol::wire::vouch_request::Asker;
 use cloudtaser_protocol::wire::{
     DirectStore, ImageCommand, Protection, ReportReply, VouchRequest, Vouched, Voucher,
 };
-use cloudtaser_protocol::{Feature, PublicKey, Refusal, SecretKey, voucher};
+use cloudtaser_protocol::{Feature, PublicKey, Reason, Refusal, SecretKey, voucher};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::watch;
 
-use crate::limits::{Limits, RequestKind};
+use crate::images::ImageLookup;
+use crate::limits::{Limits, RequestKind, RequestPermits};
+use crate::node_services::NodeServices;
 use crate::pipe::Pipe;
 use crate::pod::{container_named, rotates_by_restart};
 use crate::pod_check::{CheckedPod, PodChecker};
 use crate::protection::PodProtector;
 use crate::uplink::Uplink;
-use crate::{exec, reports};
+use crate::{exec, node_requests, reports};
 
 pub struct RequestHandler {
     pub cluster_key: SecretKey,
     pub limits: Limits,
     pub pod_checker: PodChecker,
     pub pod_protector: PodProtector,
+    pub node_services: Arc<NodeServices>,
     /// The uplink to the Ports, or why there is none.
     pub uplink: watch::Receiver<Result<Arc<Uplink>, Refusal>>,
     /// In direct mode, the broker tells a wrapper of this store in place of a Port.
@@ -61,8 +64,12 @@ impl RequestHandler {
     ) -> Result<Answer, Refusal> {
         let (permits, address_permit) = self.limits.admit(&request, from)?;
         // The pod is checked first, so that an unauthenticated peer learns nothing about the uplink.
-        let CheckedPod { pod, mut claims } = self.pod_checker.check(&request, from).await?;
+        let asker = self.pod_checker.check(&request, from).await?;
         drop(address_permit);
+        if request.pull.is_some() || request.announcement.is_some() {
+            return Box::pin(self.answer_node(&asker, &request, wrapper_key, permits)).await;
+        }
+        let CheckedPod { pod, mut claims } = asker;
         tracing::debug!(
             namespace = claims.namespace,
             pod = claims.pod,
@@ -108,6 +115,16 @@ impl RequestHandler {
         vouched.has_features = true;
         if let Some(protected) = protected {
             add_agents_answer(protected, &mut claims, &mut vouched);
+        } else {
+            let lookup = ImageLookup {
+                services: &self.node_services,
+                cluster_key: &self.cluster_key,
+                pod: &pod,
+                container: container_named(&pod, &claims.container)?,
+            };
+            let image = Box::pin(lookup.run(request.starts && !is_exec)).await?;
+            claims.image = with_digest(&claims.image, &image.digests);
+            vouched.image_command = image.command;
         }
 
         if let Some(store) = &self.direct_store {
@@ -117,6 +134,60 @@ impl RequestHandler {
         }
 
         vouched.other_paths = paths_of_other_containers(&pod, &claims.container);
+        self.open_pipe(&request, claims, vouched, wrapper_key, permits)
+            .await
+    }
+
+    async fn answer_node(
+        &self,
+        asker: &CheckedPod,
+        request: &VouchRequest,
+        key: PublicKey,
+        permits: RequestPermits,
+    ) -> Result<Answer, Refusal> {
+        let api = &self.pod_checker.api;
+        let heard = Answer::without_pipe(Outcome::Heard(ReportReply::default()));
+        node_requests::check_is_node_service(asker, &self.node_services.namespace)?;
+        if let Some(announcement) = &request.announcement {
+            node_requests::note_announcement(api, &asker.pod, key, announcement).await?;
+        }
+        let Some(pull) = &request.pull else {
+            return Ok(heard);
+        };
+        let pulling = node_requests::check_pull(&self.pod_checker, &asker.pod, pull).await?;
+        if let Some(report) = &request.report {
+            reports::handle_pull(api, &pulling.pod, &pulling.containers, report).await?;
+            return Ok(heard);
+        }
+        if self.direct_store.is_some() {
+            return Err(Reason::StandInUnusable.refuse(
+                "in direct mode no stand-in serves a pull",
+                "Delete it, and use a pull secret.",
+            ));
+        }
+        let source = node_requests::source_of(api, &pulling, pull).await?;
+        if node_requests::is_for_another_registry(&source) {
+            return Ok(heard);
+        }
+        let claims = Voucher {
+            pull: Some(source),
+            ..pulling.claims
+        };
+        let vouched = Vouched {
+            has_features: true,
+            ..Vouched::default()
+        };
+        self.open_pipe(request, claims, vouched, key, permits).await
+    }
+
+    async fn open_pipe(
+        &self,
+        request: &VouchRequest,
+        claims: Voucher,
+        mut vouched: Vouched,
+        wrapper_key: PublicKey,
+        permits: RequestPermits,
+    ) -> Result<Answer, Refusal> {
         let uplink = self.uplink.borrow().clone()?;
         let (route, port_stream) = uplink.open_stream(&request.features).await?;
         let voucher = complete_voucher(claims, wrapper_key, &uplink, Timestamp::now());
@@ -126,7 +197,7 @@ impl RequestHandler {
             uplink,
             route,
             port_stream,
-            kind: RequestKind::of(&request),
+            kind: RequestKind::of(request),
             _permits: permits,
         };
         Ok(Answer {

@@ -20,6 +20,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::limits::Limits;
+use crate::node_services::NodeServices;
 use crate::pipe::Pipe;
 use crate::pod_check::PodChecker;
 use crate::protection::PodProtector;
@@ -52,6 +53,7 @@ impl Broker {
         cluster_key: SecretKey,
         pod_checker: PodChecker,
         pod_protector: PodProtector,
+        node_services: Arc<NodeServices>,
         uplink: watch::Receiver<Result<Arc<Uplink>, Refusal>>,
         direct_store: Option<DirectStore>,
     ) -> Result<Arc<Self>, rustls::Error> {
@@ -61,6 +63,7 @@ impl Broker {
             limits: Limits::new(),
             pod_checker,
             pod_protector,
+            node_services,
             uplink,
             direct_store,
         };

@@ -1,7 +1,7 @@
 //! Asks the API server which pod a token belongs to.
 
 use cloudtaser_protocol::text::root_cause;
-use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, Reason, Refusal, Secret};
+use cloudtaser_protocol::{Reason, Refusal, Secret};
 use k8s_openapi::api::authentication::v1::{
     TokenReview, TokenReviewSpec, TokenReviewStatus, UserInfo,
 };
@@ -17,7 +17,11 @@ pub struct TokenOwner {
     pub pod_uid: String,
 }
 
-pub async fn review_token(api: &Client, token: Option<&Secret>) -> Result<TokenOwner, Refusal> {
+pub async fn review_token(
+    api: &Client,
+    token: Option<&Secret>,
+    audience: &str,
+) -> Result<TokenOwner, Refusal> {
     let token = token.and_then(Secret::expose_text).unwrap_or_default();
     if token.is_empty() {
         return Err(Refusal::bad_pod_token("is missing"));
@@ -25,7 +29,7 @@ pub async fn review_token(api: &Client, token: Option<&Secret>) -> Result<TokenO
     let request = TokenReview {
         spec: TokenReviewSpec {
             token: token.to_owned().into(),
-            audiences: Some(vec![POD_TOKEN_AUDIENCE.into()]),
+            audiences: Some(vec![audience.into()]),
         },
         ..TokenReview::default()
     };
@@ -33,16 +37,16 @@ pub async fn review_token(api: &Client, token: Option<&Secret>) -> Result<TokenO
         .create(&PostParams::default(), &request)
         .await
         .map_err(request_failed)?;
-    read_review(review.status.unwrap_or_default())
+    read_review(review.status.unwrap_or_default(), audience)
 }
 
-fn read_review(status: TokenReviewStatus) -> Result<TokenOwner, Refusal> {
+fn read_review(status: TokenReviewStatus, wanted_audience: &str) -> Result<TokenOwner, Refusal> {
     if status.authenticated != Some(true) {
         return Err(refusal_from_error_text(&status.error.unwrap_or_default()));
     }
     // An authenticator that knows nothing of audiences says yes without naming one.
     let mut audiences = status.audiences.iter().flatten();
-    if !audiences.any(|audience| audience == POD_TOKEN_AUDIENCE) {
+    if !audiences.any(|audience| audience == wanted_audience) {
         return Err(Refusal::bad_pod_token("has the wrong audience"));
     }
     let user = status.user.unwrap_or_default();
@@ -111,6 +115,7 @@ pub fn api_server_unavailable(cause: &str) -> Refusal {
 
 #[cfg(test)]
 mod tests {
+    use cloudtaser_protocol::POD_TOKEN_AUDIENCE;
     use serde_json::{Value, from_value, json};
 
     use super::*;
@@ -138,7 +143,7 @@ mod tests {
             pod_uid: "uid-1".into(),
         };
         let review = from_value(accepted_review()).unwrap();
-        assert_eq!(read_review(review), Ok(expected));
+        assert_eq!(read_review(review, POD_TOKEN_AUDIENCE), Ok(expected));
     }
 
     #[test]
@@ -151,7 +156,7 @@ mod tests {
         ] {
             let mut review = accepted_review();
             *review.pointer_mut(part).unwrap() = Value::Null;
-            let refusal = read_review(from_value(review).unwrap()).unwrap_err();
+            let refusal = read_review(from_value(review).unwrap(), POD_TOKEN_AUDIENCE).unwrap_err();
             assert_eq!(refusal.reason(), Reason::PodTokenInvalid, "{part}");
         }
     }

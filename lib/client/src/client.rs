@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use cloudtaser_protocol::call::Call;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{
-    CallReply, Delivery, DirectStore, FetchRequest, Notice, Report, ReportReply, VouchRequest,
-    Vouched, fetch_reply, vouch_reply,
+    Announcement, CallReply, Delivery, DirectStore, FetchRequest, Notice, PullReply, PullRequest,
+    Report, ReportReply, VouchRequest, Vouched, fetch_reply, vouch_reply,
 };
-use cloudtaser_protocol::{Feature, Secret, Selection};
+use cloudtaser_protocol::{Feature, Secret, SecretKey, Selection};
 use tracing::debug;
 
 use crate::broker::{BrokerConnection, BrokerDialer};
@@ -62,7 +62,73 @@ impl Client {
 
     /// Has the broker vouch for this container, for a fetch, a check or a call at a Port that has these features.
     pub fn open(&self, features: &[Feature]) -> Result<Session<'_>, Error> {
-        self.open_for(Purpose::Start, features, WaitLimit::NONE)
+        self.open_for(VouchRequest::default(), features, WaitLimit::NONE)
+    }
+
+    /// As [`Self::open`], before the app has started. The broker then also tells what the node knows of its image.
+    pub fn open_to_start(&self, features: &[Feature]) -> Result<Session<'_>, Error> {
+        let request = VouchRequest {
+            starts: true,
+            ..VouchRequest::default()
+        };
+        self.open_for(request, features, WaitLimit::NONE)
+    }
+
+    /// For the node service: the credentials that one of a pod's stand-ins has for an image.
+    pub fn pull(&self, pull: PullRequest, limit: WaitLimit) -> Result<PullReply, Error> {
+        let fetch = FetchRequest {
+            for_pod_token: pull.pod_token.clone(),
+            ..FetchRequest::default()
+        };
+        let request = VouchRequest {
+            pull: Some(pull),
+            features: Feature::names(&[Feature::Pulls]),
+            ..VouchRequest::default()
+        };
+        let (connection, vouched) = match self.broker.ask(request, &limit)? {
+            (connection, vouch_reply::Outcome::Vouched(vouched)) => (connection, vouched),
+            // The stand-in is for another registry.
+            _ => return Ok(PullReply::default()),
+        };
+        if !vouched.has_features {
+            return Err(Outage::BrokerOutdated.into());
+        }
+        let session = Session {
+            client: self,
+            connection,
+            vouched,
+            limit,
+        };
+        match session.ask(Purpose::Pull, fetch, Some(SILENCE_TIMEOUT))? {
+            fetch_reply::Outcome::PullReply(reply) => Ok(reply),
+            _ => Err(port::malformed_reply()),
+        }
+    }
+
+    pub fn report_pull(&self, pull: PullRequest, report: Report) -> Result<(), Error> {
+        self.tell(VouchRequest {
+            pull: Some(pull),
+            report: Some(report),
+            ..VouchRequest::default()
+        })
+        .map(drop)
+    }
+
+    /// Tells the broker that this node service serves under [`Self::key`].
+    pub fn announce(&self, announcement: Announcement) -> Result<(), Error> {
+        self.tell(VouchRequest {
+            announcement: Some(announcement),
+            ..VouchRequest::default()
+        })
+        .map(drop)
+    }
+
+    pub fn key(&self) -> &SecretKey {
+        &self.broker.key
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.broker.config
     }
 
     /// Watches, renews or revokes. The answer can take months, and the kernel's keepalive notices a broker that is gone.
@@ -85,10 +151,13 @@ impl Client {
     /// Tells the broker something about this container. No Port is involved.
     pub fn report(&self, report: Report) -> Result<ReportReply, Error> {
         debug!(kind = ?report.kind(), "sending a report to the broker");
-        let request = VouchRequest {
+        self.tell(VouchRequest {
             report: Some(report),
             ..VouchRequest::default()
-        };
+        })
+    }
+
+    fn tell(&self, request: VouchRequest) -> Result<ReportReply, Error> {
         let (_connection, outcome) = self.broker.ask(request, &WaitLimit::NONE)?;
         match outcome {
             vouch_reply::Outcome::Heard(reply) => Ok(reply),
@@ -113,7 +182,12 @@ impl Client {
         features: &[Feature],
         limit: &WaitLimit,
     ) -> Result<Notice, Error> {
-        let session = self.open_for(purpose, features, limit.clone())?;
+        let lasting = purpose != Purpose::Revoke;
+        let request = VouchRequest {
+            lasting,
+            ..VouchRequest::default()
+        };
+        let session = self.open_for(request, features, limit.clone())?;
         let request = FetchRequest {
             ticket: Some(ticket),
             ..FetchRequest::default()
@@ -126,18 +200,11 @@ impl Client {
 
     fn open_for(
         &self,
-        purpose: Purpose,
+        mut request: VouchRequest,
         features: &[Feature],
         limit: WaitLimit,
     ) -> Result<Session<'_>, Error> {
-        let request = VouchRequest {
-            lasting: matches!(
-                purpose,
-                Purpose::Watch | Purpose::Renew | Purpose::RenewToTheEnd
-            ),
-            features: Feature::names(features),
-            ..VouchRequest::default()
-        };
+        request.features = Feature::names(features);
         let (connection, outcome) = self.broker.ask(request, &limit)?;
         let vouch_reply::Outcome::Vouched(vouched) = outcome else {
             return Err(self.broker.malformed_reply());

@@ -28,7 +28,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub(crate) fn read_cluster_key(&self) -> Result<PublicKey, LocalError> {
+    pub fn read_cluster_key(&self) -> Result<PublicKey, LocalError> {
         let unusable = |error| LocalError::UnusableFile {
             file: ConfigFile::ClusterKey,
             path: self.cluster_key_file.clone(),

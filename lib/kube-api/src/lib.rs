@@ -13,7 +13,9 @@ pub mod expansion;
 pub mod kubeconfig;
 pub mod link;
 pub mod node;
+pub mod node_service;
 pub mod pod;
+pub mod pulls;
 pub mod secret_references;
 pub mod stand_in;
 

@@ -51,6 +51,10 @@ pub fn setting<'a>(container: &'a Container, name: &str) -> &'a str {
         .unwrap_or_default()
 }
 
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
 pub fn controller_of(object: &ObjectMeta) -> Option<&OwnerReference> {
     let mut owners = object.owner_references.iter().flatten();
     owners.find(|owner| owner.controller == Some(true))

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cloudtaser_docker_config::SECRET_TYPE;
 use cloudtaser_protocol::launch::Rotation;
 use cloudtaser_protocol::limits::{MAX_NAME_BYTES, MAX_VARIABLES};
 use cloudtaser_protocol::stand_ins::{Entry, KeyOrigin, Source, TemplateText, is_key};
 use cloudtaser_protocol::text::{clipped, hex_digest, trim};
+use cloudtaser_protocol::wire::Pull;
 use cloudtaser_protocol::{Invalid, SecretPath, signals};
 use cloudtaser_template::Template;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
@@ -18,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::annotations::STAND_INS;
 use crate::certificate::CertificateSpec;
+use crate::pulls;
 
 /// New pods get its keys, and no workload is being refused.
 pub const READY: &str = "Ready";
@@ -50,6 +53,12 @@ pub const MIGRATED: &str = "api.cloudtaser.io/migrated";
     printcolumn = r#"{"name":"Message","type":"string","priority":1,"jsonPath":".status.conditions[?(@.type==\"Ready\")].message"}"#
 )]
 pub struct StandInSpec {
+    /// With kubernetes.io/dockerconfigjson it stands in for a pull secret. The default is Opaque.
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub secret_type: Option<String>,
+    /// For a pull secret whose path has only a username and a password: the image registry that those are for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub registry: Option<String>,
     /// A store path, such as secret/data/shop/db. Each of its fields is a key, under its own name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
@@ -127,6 +136,7 @@ pub struct StandIn {
     /// What its templates read, and its certificates' roles.
     template_paths: BTreeSet<SecretPath>,
     has_certificates: bool,
+    pull: Option<Pull>,
 }
 
 impl CloudTaserSecret {
@@ -184,6 +194,7 @@ impl StandInSpec {
             }
         }
         let (rotation, rotation_signal) = self.check_rotation()?;
+        let pull = pulls::source_of(self, path.as_ref(), &entries)?;
         let whole = Source {
             stand_in: name.into(),
             allow_in_arguments: self.check_allowed_keys(path.is_some(), &entries)?,
@@ -199,7 +210,13 @@ impl StandInSpec {
             whole,
             template_paths,
             has_certificates,
+            pull,
         })
+    }
+
+    pub fn is_for_pulls(&self) -> bool {
+        non_empty(self.secret_type.as_deref())
+            .is_some_and(|name| name.eq_ignore_ascii_case(SECRET_TYPE))
     }
 
     /// It changes whenever the spec does. A generation would start again with a stand-in that is made anew.
@@ -359,6 +376,11 @@ impl StandIn {
             .collect()
     }
 
+    /// Where a pull secret's credentials are. It names no image yet.
+    pub fn pull(&self) -> Option<&Pull> {
+        self.pull.as_ref()
+    }
+
     pub fn has_certificates(&self) -> bool {
         self.has_certificates
     }
@@ -420,7 +442,7 @@ fn parse_path(text: Option<&str>) -> Result<Option<SecretPath>, Invalid> {
     Ok(Some(path))
 }
 
-fn non_empty(text: Option<&str>) -> Option<&str> {
+pub(crate) fn non_empty(text: Option<&str>) -> Option<&str> {
     text.map(trim).filter(|text| !text.is_empty())
 }
 

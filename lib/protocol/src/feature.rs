@@ -5,15 +5,17 @@
 pub enum Feature {
     Certificates,
     Exec,
+    Pulls,
     Templates,
     StandIns,
     StaticRoles,
 }
 
 impl Feature {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Certificates,
         Self::Exec,
+        Self::Pulls,
         Self::Templates,
         Self::StandIns,
         Self::StaticRoles,
@@ -24,6 +26,7 @@ impl Feature {
         match self {
             Self::Certificates => "certificates",
             Self::Exec => "exec records",
+            Self::Pulls => "image pulls",
             Self::Templates => "templates",
             Self::StandIns => "stand-ins",
             Self::StaticRoles => "static roles",

@@ -81,6 +81,8 @@ pub const TERMINATION_LOG: &str = "TERMINATION_LOG";
 /// The wrapper's arguments follow, or else the image's CMD.
 pub const ENTRYPOINT: &str = "ENTRYPOINT";
 pub const ENTRYPOINT_FROM_IMAGE: &str = "image";
+/// As the value of [`STOP_SIGNAL`], this has the broker ask the node service for the image's.
+pub const STOP_SIGNAL_FROM_IMAGE: &str = "image";
 
 /// The names that the container's command refers to as `$(NAME)`, between [`SEPARATOR`]s.
 pub const ARGUMENT_NAMES: &str = "ARGUMENT_NAMES";

@@ -9,6 +9,7 @@ pub mod introduction;
 pub mod launch;
 pub mod limits;
 pub mod machine;
+pub mod node;
 pub mod score;
 pub mod signals;
 pub mod signing_keys;

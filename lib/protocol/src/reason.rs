@@ -27,6 +27,7 @@ pub enum Reason {
     AlreadyWatched,
     NotEnforced,
     ExecNotAllowed,
+    OtherNode,
     VoucherInvalid,
     ClockSkew,
     UnknownCluster,
@@ -50,6 +51,7 @@ pub enum Reason {
     FieldAmbiguous,
     FieldUnusable,
     CertificateRefused,
+    StandInUnusable,
 
     // A part on the way is set up wrongly.
     BrokerKeyMismatch,
@@ -84,6 +86,7 @@ pub enum Reason {
     AuditUnavailable,
     BrokerOutdated,
     PortInCluster,
+    NodeServiceNotReady,
 
     /// A name that this release does not know, from a later one.
     Other,
@@ -102,6 +105,7 @@ impl Reason {
         Self::AlreadyWatched,
         Self::NotEnforced,
         Self::ExecNotAllowed,
+        Self::OtherNode,
         Self::VoucherInvalid,
         Self::ClockSkew,
         Self::UnknownCluster,
@@ -123,6 +127,7 @@ impl Reason {
         Self::FieldAmbiguous,
         Self::FieldUnusable,
         Self::CertificateRefused,
+        Self::StandInUnusable,
         Self::BrokerKeyMismatch,
         Self::BindingInvalid,
         Self::StoreUntrusted,
@@ -151,6 +156,7 @@ impl Reason {
         Self::AuditUnavailable,
         Self::BrokerOutdated,
         Self::PortInCluster,
+        Self::NodeServiceNotReady,
     ];
 
     pub fn name(self) -> &'static str {
@@ -165,6 +171,7 @@ impl Reason {
             Self::AlreadyWatched => "AlreadyWatched",
             Self::NotEnforced => "NotEnforced",
             Self::ExecNotAllowed => "ExecNotAllowed",
+            Self::OtherNode => "OtherNode",
             Self::VoucherInvalid => "VoucherInvalid",
             Self::ClockSkew => "ClockSkew",
             Self::UnknownCluster => "UnknownCluster",
@@ -186,6 +193,7 @@ impl Reason {
             Self::FieldAmbiguous => "FieldAmbiguous",
             Self::FieldUnusable => "FieldUnusable",
             Self::CertificateRefused => "CertificateRefused",
+            Self::StandInUnusable => "StandInUnusable",
             Self::BrokerKeyMismatch => "BrokerKeyMismatch",
             Self::BindingInvalid => "BindingInvalid",
             Self::StoreUntrusted => "StoreUntrusted",
@@ -214,6 +222,7 @@ impl Reason {
             Self::AuditUnavailable => "AuditUnavailable",
             Self::BrokerOutdated => "BrokerOutdated",
             Self::PortInCluster => "PortInCluster",
+            Self::NodeServiceNotReady => "NodeServiceNotReady",
             Self::Other => "Other",
         }
     }
@@ -227,12 +236,12 @@ impl Reason {
     pub fn hop(self) -> Option<Hop> {
         use Reason::*;
         match self {
-            PathInvalid | FieldUnusable | LeaseUnattended => Some(Hop::Client),
+            PathInvalid | FieldUnusable | LeaseUnattended | StandInUnusable => Some(Hop::Client),
             DnsUnavailable => Some(Hop::Dns),
             PodGone | PodAddressMismatch | UnknownContainer | NotFirstProcess
             | BrokerKeyMismatch | ApiServerUnavailable | PodAddressPending | AgentNotReady
             | BrokerUnreachable | NotIntroduced | BindingInvalid | BrokerOutdated
-            | ExecNotAllowed => Some(Hop::Broker),
+            | ExecNotAllowed | NodeServiceNotReady => Some(Hop::Broker),
             RelayUnreachable | RelayKeyMismatch | NotAdmitted => Some(Hop::Relay),
             VoucherInvalid | ClockSkew | UnknownCluster | ClusterSuspended | ClusterRevoked
             | IntroductionExpired | IntroductionUsed | IntroductionUnknown | TicketDead
@@ -256,7 +265,7 @@ impl Reason {
             | CertificateRefused
             | StaleRead => Some(Hop::Store),
             Malformed | TooLarge | PodTokenInvalid | AlreadyWatched | NotEnforced | Busy
-            | Other => None,
+            | Other | OtherNode => None,
         }
     }
 
@@ -266,6 +275,7 @@ impl Reason {
         matches!(
             self,
             Busy | ApiServerUnavailable
+                | NodeServiceNotReady
                 | PodAddressPending
                 | AgentNotReady
                 | NotIntroduced

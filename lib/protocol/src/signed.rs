@@ -10,6 +10,7 @@ use crate::{PublicKey, SecretKey};
 pub(crate) enum Purpose {
     Binding,
     Voucher,
+    NodeVoucher,
     AuditLine,
 }
 
@@ -18,6 +19,7 @@ impl Purpose {
         let context: &[u8] = match self {
             Self::Binding => b"cloudtaser binding v1\0",
             Self::Voucher => b"cloudtaser voucher v1\0",
+            Self::NodeVoucher => b"cloudtaser node voucher v1\0",
             Self::AuditLine => b"cloudtaser audit v1\0",
         };
         [context, payload].concat()

@@ -31,6 +31,8 @@ pub enum Alpn {
     Control,
     /// A wrapper talks to a Port, through its broker and a relay.
     Delivery,
+    /// A broker dials a node service.
+    Node,
 }
 
 impl Alpn {
@@ -41,6 +43,7 @@ impl Alpn {
             Self::Broker => b"cloudtaser-broker/1",
             Self::Control => b"cloudtaser-control/1",
             Self::Delivery => b"cloudtaser-delivery/1",
+            Self::Node => b"cloudtaser-node/1",
         }
     }
 }

@@ -8,7 +8,16 @@ use crate::wire::{Signed, Voucher};
 use crate::{PublicKey, Reason, Refusal, SecretKey};
 
 pub fn sign(voucher: &Voucher, cluster_key: &SecretKey) -> Signed {
-    Signed::new(Purpose::Voucher, voucher, cluster_key)
+    Signed::new(purpose_of(voucher), voucher, cluster_key)
+}
+
+/// A Port that does not know a node's voucher would take it for its pod's, if the two were signed alike.
+fn purpose_of(voucher: &Voucher) -> Purpose {
+    if voucher.node.is_empty() {
+        Purpose::Voucher
+    } else {
+        Purpose::NodeVoucher
+    }
 }
 
 /// A voucher whose signature is still to be checked.
@@ -31,7 +40,10 @@ impl<'a> Unverified<'a> {
     }
 
     pub fn verify(self, cluster_key: &PublicKey) -> Result<Voucher, Refusal> {
-        if !self.signed.is_signed_by(Purpose::Voucher, cluster_key) {
+        if !self
+            .signed
+            .is_signed_by(purpose_of(&self.voucher), cluster_key)
+        {
             return Err(invalid(
                 "the voucher is not signed by the cluster that it names",
             ));

@@ -44,20 +44,21 @@ impl Registry<'_> {
             .await
     }
 
-    /// An empty [`Owned`] removes the owner from that role.
+    /// An empty [`Owned`] removes its owner from that role. Owners that are not named stay as they are.
     pub async fn set_owned(
         &self,
-        owner: &Label,
-        by_role: &BTreeMap<&RoleId, &Owned>,
+        by_role: &BTreeMap<&RoleId, &Owners>,
     ) -> Result<(), RegistryError> {
         for number in BTreeSet::from_iter(by_role.keys().map(|role| role.page())) {
             let update_page = |page: &mut Page| {
-                for (role, owned) in by_role.iter().filter(|(role, _)| role.page() == number) {
-                    let key = format!("{role} {owner}");
-                    if **owned == Owned::default() {
-                        page.remove(&key);
-                    } else {
-                        page.set(&key, *owned);
+                for (role, owners) in by_role.iter().filter(|(role, _)| role.page() == number) {
+                    for (owner, owned) in *owners {
+                        let key = format!("{role} {owner}");
+                        if *owned == Owned::default() {
+                            page.remove(&key);
+                        } else {
+                            page.set(&key, owned);
+                        }
                     }
                 }
             };

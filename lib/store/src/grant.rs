@@ -144,6 +144,7 @@ impl Store {
             other_policies,
             demands: new_role.demands(),
             token_period: new_role.number("token_period"),
+            extras: [new_role.extra_settings(), policy.extra_rights()].concat(),
         };
         Ok(GrantPlan {
             before,

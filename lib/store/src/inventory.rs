@@ -28,6 +28,9 @@ pub struct RoleAccess {
     /// In seconds.
     #[serde(skip)]
     pub token_period: u64,
+    /// Rights and settings that no grant makes, such as `delete on secret/data/db`.
+    #[serde(skip)]
+    pub extras: Vec<String>,
 }
 
 impl RoleAccess {
@@ -107,11 +110,13 @@ impl Store {
         let mut readable = BTreeSet::new();
         let mut denied = BTreeSet::new();
         let mut other_policies = Vec::new();
+        let mut extras = role.extra_settings();
         for policy_name in role.policies() {
             match self.read_policy_if_ours(admin, &policy_name).await? {
                 Some(policy) => {
                     readable.extend(policy.granted_paths());
                     denied.extend(policy.denied_paths());
+                    extras.extend(policy.extra_rights());
                 }
                 None => other_policies.push(policy_name),
             }
@@ -125,6 +130,7 @@ impl Store {
             other_policies,
             demands: role.demands(),
             token_period: role.number("token_period"),
+            extras,
         })
     }
 }

@@ -169,6 +169,22 @@ impl Policy {
         self.paths_where(|rule, _| rule.denies())
     }
 
+    /// What it allows that [`Self::grant`] never does, in words.
+    pub(crate) fn extra_rights(&self) -> Vec<String> {
+        let mut extras = Vec::new();
+        for (path, rule) in self.rules.path.iter().filter(|(_, rule)| !rule.denies()) {
+            let may_update = TOKEN_AND_LEASE_PATHS.contains(&path.as_str())
+                || Operation::suggested_by(path).is_some();
+            let is_usual = |right: &&str| *right == "read" || (*right == "update" && may_update);
+            let rights = rule.capabilities.iter().map(String::as_str);
+            let others = Vec::from_iter(rights.filter(|right| !is_usual(right)));
+            if !others.is_empty() {
+                extras.push(format!("{} on {path}", others.join(", ")));
+            }
+        }
+        extras
+    }
+
     /// Whether it has the rules that [`Self::grant`] always adds.
     pub(crate) fn is_from_a_grant(&self) -> bool {
         TOKEN_AND_LEASE_PATHS

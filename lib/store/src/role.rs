@@ -14,7 +14,7 @@ use vaultrs::api::auth::oidc::requests::{DeleteRoleRequest, ListRolesRequest, Re
 
 use crate::client::Store;
 use crate::error::{StoreError, none_if_not_found};
-use crate::names::AUTH_MOUNT;
+use crate::names::{AUTH_MOUNT, WORKLOAD_AUDIENCE};
 use crate::request::{Request, Token};
 
 /// A role with all its fields, since the store resets some of those that a write leaves out.
@@ -156,6 +156,18 @@ impl Role {
             require_enforced: self.bound_claim("enforced").iter().eq(["true"]),
             images: self.bound_claim("image").into_iter().collect(),
         }
+    }
+
+    /// Where the role is looser than a grant makes it, in words.
+    pub(crate) fn extra_settings(&self) -> Vec<String> {
+        let mut audiences = self.list("bound_audiences");
+        audiences.remove(WORKLOAD_AUDIENCE);
+        let mut extras =
+            Vec::from_iter(audiences.iter().map(|name| format!("the audience {name}")));
+        if self.0.get("token_no_default_policy") == Some(&Value::Bool(false)) {
+            extras.push("the store's default policy".into());
+        }
+        extras
     }
 
     /// Adds enforcement if it is asked for, and replaces the images if any are given.

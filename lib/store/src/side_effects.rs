@@ -127,6 +127,7 @@ mod tests {
 
     fn role(workloads: &[&str], image: &str) -> RoleAccess {
         RoleAccess {
+            extras: Vec::new(),
             cluster: "prod".into(),
             role: "shared".into(),
             workloads: workloads.iter().map(ToString::to_string).collect(),

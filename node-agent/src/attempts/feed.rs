@@ -12,7 +12,7 @@ use super::limiter::{AttemptLimiter, MAX_PER_WINDOW};
 use super::queue::AttemptQueue;
 use crate::layout::Family;
 use crate::record::{self, ParsedAttempt};
-use crate::runtime::{
+use cloudtaser_cri::{
     CONTAINER_NAME_LABEL, Container, POD_NAME_LABEL, POD_NAMESPACE_LABEL, POD_UID_LABEL, Runtime,
 };
 

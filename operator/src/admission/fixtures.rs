@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use axum::http::{StatusCode, Uri};
 use axum::{Json, Router};
+use cloudtaser_broker::NodeServices;
 use cloudtaser_protocol::{Label, PublicKey, Refusal, SecretKey};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
@@ -96,6 +97,7 @@ pub fn admission(link: Result<usize, Refusal>, objects: &[(&str, Value)]) -> Adm
         settings(json!({})),
         cluster_key(),
         link,
+        NodeServices::new("", false),
     )
     .unwrap()
 }
@@ -103,7 +105,12 @@ pub fn admission(link: Result<usize, Refusal>, objects: &[(&str, Value)]) -> Adm
 pub fn resolver(settings: Settings) -> Resolver {
     let api = client(&[]);
     let images = Images::new(api.clone(), &namespace(), &settings.registries).unwrap();
-    Resolver::new(Cluster::new(api), images, Arc::new(settings))
+    Resolver::new(
+        Cluster::new(api),
+        images,
+        Arc::new(settings),
+        NodeServices::new("", false),
+    )
 }
 
 /// Its API server has `objects` by the end of their path, and no config or LimitRange. Any other call fails.

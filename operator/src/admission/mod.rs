@@ -9,6 +9,8 @@
 //! [`validate`] has the last word. It repeats steps 1 and 2 for a finished pod or a template, and it checks edits,
 //! access, evictions and bindings.
 //!
+//! Apart from those steps, [`pulls`] serves the stand-ins for a pod's pull secrets.
+//!
 //! A step imports only from earlier steps, and from these: [`pod`] has what all steps read alike in a pod, [`cluster`]
 //! has the reads from the API server, and [`request`] and [`response`] have the `AdmissionReview`.
 
@@ -18,6 +20,7 @@ pub mod fixtures;
 mod patch;
 mod plan;
 mod pod;
+mod pulls;
 mod request;
 mod response;
 #[cfg(test)]
@@ -29,6 +32,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 
+use cloudtaser_broker::NodeServices;
 use cloudtaser_protocol::{Label, PublicKey, Refusal};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
@@ -51,6 +55,7 @@ const OUT_OF_TIME: &str = "admission ran out of time, most likely at an image's 
 #[derive(Clone, Copy, Debug)]
 pub enum Phase {
     Mutate,
+    Pulls,
     Validate,
 }
 
@@ -70,11 +75,17 @@ impl Admission {
         settings: Settings,
         cluster_key: PublicKey,
         link: watch::Receiver<Result<usize, Refusal>>,
+        node_services: Arc<NodeServices>,
     ) -> Result<Self> {
         let images = Images::new(api.clone(), namespace, &settings.registries)?;
         let cluster = Cluster::new(api);
         let settings = Arc::new(settings);
-        let resolver = Arc::new(Resolver::new(cluster.clone(), images, settings.clone()));
+        let resolver = Arc::new(Resolver::new(
+            cluster.clone(),
+            images,
+            settings.clone(),
+            node_services,
+        ));
         let validator = Validator::new(
             cluster.clone(),
             resolver.clone(),
@@ -115,7 +126,8 @@ impl Admission {
     async fn review(&self, phase: Phase, request: &Request) -> Result<Approval> {
         match phase {
             Phase::Mutate if request.creates_a_pod() => self.inject(request).await,
-            Phase::Mutate => Ok(Approval::default()),
+            Phase::Pulls if request.creates_a_pod() => pulls::serve(&self.cluster, request).await,
+            Phase::Mutate | Phase::Pulls => Ok(Approval::default()),
             Phase::Validate => self.validator.validate(request).await,
         }
     }

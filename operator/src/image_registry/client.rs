@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, bail};
 use aws_lc_rs::digest::SHA256;
+use cloudtaser_docker_config::{DOCKER_HUB, ImageName, is_digest};
 use cloudtaser_protocol::text::{root_cause, tidy_lines};
 use data_encoding::{BASE64, HEXLOWER};
 use oci_client::manifest::{
@@ -29,7 +30,6 @@ use reqwest::{Certificate, Client, Method, RequestBuilder, Response, StatusCode}
 
 use super::challenge::{asks_for_token, token_url};
 use super::credentials::Credential;
-use super::name::{DOCKER_HUB, ImageName, is_digest};
 
 /// Manifests and configurations take some KiB.
 const MAX_REPLY_BYTES: usize = 1 << 20;

@@ -3,20 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use cloudtaser_docker_config::{CONFIG_KEY, DockerConfig, ImageName, Unusable};
 use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::is_url_safe_name;
-use cloudtaser_protocol::text::trim;
 use cloudtaser_protocol::{Label, Secret};
-use data_encoding::BASE64_MIME;
 use futures::future::join_all;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{self as core, PodSpec, ServiceAccount};
 use kube::{Api, Client};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
-use super::name::ImageName;
-use super::pattern::fits;
 use crate::settings::Registries;
 
 const MAX_PULL_SECRETS: usize = 32;
@@ -46,26 +41,11 @@ struct SecretName {
     name: String,
 }
 
-/// A pull secret's entries, by the pattern of the images that each is for.
-type Entries = BTreeMap<String, Entry>;
-
-#[derive(Deserialize)]
-struct DockerConfig {
-    auths: Entries,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    auth: Option<Secret>,
-    username: Option<String>,
-    password: Option<Secret>,
-}
-
 #[derive(Debug)]
 enum UnusableSecret {
     Unreadable,
     Missing,
-    Malformed,
+    Content(Unusable),
 }
 
 impl PullSecrets {
@@ -101,10 +81,8 @@ impl PullSecrets {
         let contents = join_all(reads).await;
         let mut found = FoundCredentials::default();
         for (secret, content) in secrets.iter().zip(contents) {
-            match content {
-                Ok(entries) => found
-                    .credentials
-                    .extend(fitting_credentials(entries, image)),
+            match content.and_then(|config| fitting_credentials(&config, image)) {
+                Ok(credentials) => found.credentials.extend(credentials),
                 Err(why) => found.notes += &format!("; the pull secret {} {why}", secret.name),
             }
         }
@@ -133,10 +111,12 @@ impl PullSecrets {
     async fn read(
         &self,
         SecretName { namespace, name }: &SecretName,
-    ) -> Result<Entries, UnusableSecret> {
+    ) -> Result<DockerConfig, UnusableSecret> {
         let secrets = Api::<core::Secret>::namespaced(self.api.clone(), namespace);
         match call(secrets.get_opt(name)).await {
-            Ok(Some(secret)) => parse_entries(&secret.data.unwrap_or_default()),
+            Ok(Some(secret)) => {
+                parse_config(&secret.data.unwrap_or_default()).map_err(UnusableSecret::Content)
+            }
             Ok(None) => Err(UnusableSecret::Missing),
             Err(error) => {
                 // Only the status is logged, since the message of a parse error can quote the Secret.
@@ -172,62 +152,41 @@ fn pull_secrets_of(namespace: &str, pod: &PodSpec, account: &ServiceAccount) -> 
     secrets
 }
 
-fn parse_entries(data: &BTreeMap<String, ByteString>) -> Result<Entries, UnusableSecret> {
-    if let Some(config) = data.get(".dockerconfigjson") {
-        Ok(parse_json::<DockerConfig>(config)?.auths)
-    } else if let Some(entries) = data.get(".dockercfg") {
-        parse_json(entries)
-    } else {
-        Err(UnusableSecret::Malformed)
+fn parse_config(data: &BTreeMap<String, ByteString>) -> Result<DockerConfig, Unusable> {
+    match (data.get(CONFIG_KEY), data.get(".dockercfg")) {
+        (Some(config), _) => DockerConfig::parse(&config.0),
+        (None, Some(entries)) => DockerConfig::parse_entries(&entries.0),
+        (None, None) => Err(Unusable::Malformed),
     }
 }
 
-/// serde's error is not logged, since it can quote a password.
-fn parse_json<T: DeserializeOwned>(bytes: &ByteString) -> Result<T, UnusableSecret> {
-    let text = String::from_utf8_lossy(&bytes.0);
-    serde_json::from_str(trim(&text)).map_err(|_| UnusableSecret::Malformed)
-}
-
-fn fitting_credentials(entries: Entries, image: &ImageName) -> Vec<Credential> {
-    // In reverse order, the longer of two patterns that fit comes first.
-    entries
-        .into_iter()
-        .rev()
-        .filter(|(pattern, _)| fits(pattern, image))
-        .filter_map(|(_, entry)| entry.into_credential())
-        .collect()
-}
-
-impl Entry {
-    fn into_credential(self) -> Option<Credential> {
-        let user_and_password = match self.auth {
-            Some(auth) if !auth.expose().is_empty() => {
-                // The error would describe the password.
-                let Ok(decoded) = BASE64_MIME.decode(auth.expose()) else {
-                    tracing::debug!("a pull secret's auth is not base64");
-                    return None;
-                };
-                decoded
-            }
-            _ => [self.username?.as_bytes(), b":", self.password?.expose()].concat(),
-        };
-        Some(Credential(user_and_password.into()))
-    }
+fn fitting_credentials(
+    config: &DockerConfig,
+    image: &ImageName,
+) -> Result<Vec<Credential>, UnusableSecret> {
+    let fitting = config
+        .credentials_for(image)
+        .map_err(UnusableSecret::Content)?;
+    let joined = fitting
+        .iter()
+        .map(|found| [found.username.expose(), b":", found.password.expose()].concat());
+    Ok(joined.map(|bytes| Credential(bytes.into())).collect())
 }
 
 /// Each text ends the sentence "the pull secret NAME …".
 impl fmt::Display for UnusableSecret {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Unreadable => "cannot be read",
-            Self::Missing => "does not exist",
-            Self::Malformed => "is not a Docker configuration",
-        })
+        match self {
+            Self::Unreadable => formatter.write_str("cannot be read"),
+            Self::Missing => formatter.write_str("does not exist"),
+            Self::Content(why) => why.fmt(formatter),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use data_encoding::BASE64_MIME;
     use serde_json::{Value, from_value, json};
 
     use super::*;
@@ -235,7 +194,8 @@ mod tests {
     fn credentials_in(key: &str, content: Value) -> Vec<String> {
         let data = [(key.to_owned(), ByteString(content.to_string().into_bytes()))].into();
         let image = ImageName::parse("reg.example/team/app").unwrap();
-        fitting_credentials(parse_entries(&data).unwrap(), &image)
+        fitting_credentials(&parse_config(&data).unwrap(), &image)
+            .unwrap()
             .iter()
             .map(|credential| credential.0.expose_text().unwrap().to_owned())
             .collect()

@@ -2,7 +2,7 @@
 //!
 //! A pod's author chooses the image registry, so nothing that it sends is trusted. `oci-client` supplies the formats:
 //! indexes, manifests, configurations, tokens and media types. It does not make the requests or parse the names, and
-//! `client`, `challenge` and `name` each say why.
+//! `client`, `challenge` and `ImageName` each say why.
 
 mod cache;
 mod challenge;
@@ -10,13 +10,12 @@ mod client;
 mod credentials;
 mod documents;
 mod image;
-mod name;
-mod pattern;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use cloudtaser_docker_config::ImageName;
 use cloudtaser_protocol::Label;
 use k8s_openapi::api::core::v1::PodSpec;
 
@@ -25,7 +24,6 @@ use self::client::{LookupError, Repository};
 use self::credentials::PullSecrets;
 use self::documents::Command;
 use self::image::{Image, Platforms, read_image};
-use self::name::ImageName;
 use crate::settings::Registries;
 
 /// An image to look up, and the pod that it is for.

@@ -18,6 +18,7 @@ use std::time::Duration;
 use cloudtaser_kube_api::annotations::STAND_INS;
 use cloudtaser_kube_api::stand_in::{CloudTaserSecret, StandInStatus};
 use cloudtaser_kube_api::{CallError, call, enrols, list_in_pages};
+use cloudtaser_protocol::node::PULL_STAND_INS;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use k8s_openapi::jiff::Timestamp;
@@ -53,7 +54,9 @@ pub async fn run(api: Client, own_namespace: String, queue: Arc<Queue>) {
         marks: Marks::default(),
     };
     let labelled = watcher::Config::default().labels(STAND_INS);
+    let pulling = watcher::Config::default().labels(PULL_STAND_INS);
     tokio::join!(
+        queue_changes::<Pod>(&api, pulling, &queue),
         queue_changes::<CloudTaserSecret>(&api, watcher::Config::default(), &queue),
         queue_changes::<Namespace>(&api, labelled, &queue),
         secrets.poll(&queue),
@@ -138,14 +141,20 @@ impl Rounds<'_> {
         let is_left_out =
             name == self.own_namespace || name == "kube-system" || name.starts_with("gke-");
         let is_enrolled = enrols(namespace.labels()) && !is_left_out;
-        let mut pods = Pods::new(&stand_ins, Timestamp::now());
-        if is_enrolled {
+        // A pull needs no wrapper, and so no enrolment.
+        let mut serving = stand_ins.clone();
+        serving.retain(|_, stand_in| is_enrolled || (stand_in.spec.is_for_pulls() && !is_left_out));
+        let mut pods = Pods::new(&serving, Timestamp::now());
+        if !serving.is_empty() {
             let pods_api = Api::<Pod>::namespaced(self.api.clone(), name);
             list_in_pages(&pods_api, ListParams::default(), |pod| {
                 pods.add(pod);
                 None::<()>
             })
             .await?;
+        }
+        if !is_enrolled {
+            pods.running.clear();
         }
         if !pods.stuck.is_empty() || !pods.running.is_empty() {
             healing::replace(self.api, &pods).await;
@@ -154,7 +163,7 @@ impl Rounds<'_> {
 
         for (stand_in_name, stand_in) in &stand_ins {
             let findings = Findings {
-                is_enrolled,
+                is_enrolled: serving.contains_key(stand_in_name),
                 usage: pods
                     .usage
                     .remove(stand_in_name.as_str())

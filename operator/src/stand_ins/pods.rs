@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use cloudtaser_kube_api::pod::{age_order, controller_of, is_ready, why_unreadable, workload_name};
-use cloudtaser_kube_api::secret_references;
 use cloudtaser_kube_api::stand_in::{self, CloudTaserSecret, LastRefusal, MIGRATED};
+use cloudtaser_kube_api::{pulls, secret_references};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
@@ -86,6 +86,18 @@ impl<'a> Pods<'a> {
         if failure.is_none() && missed.is_empty() {
             failure = obstacle_to_a_restart(&pod);
         }
+        for name in pulls::served_to(&pod.metadata) {
+            if let Some((name, stand_in)) = self.stand_ins.get_key_value(name) {
+                served.push(stand_in);
+                self.usage
+                    .entry(name)
+                    .or_default()
+                    .workloads
+                    .entry(workload.clone())
+                    .or_default();
+                failure = failure.or_else(|| refused_pull(&pod));
+            }
+        }
         // A Job's pod that has failed stays for good, and says nothing about the next one.
         if let Some((message, time)) = &failure
             && !has_ended
@@ -102,7 +114,19 @@ impl<'a> Pods<'a> {
             }
         }
 
-        for name in pod.spec.iter().flat_map(secret_references::in_pod) {
+        let is_for_pulls = |name: &&str| {
+            self.stand_ins
+                .get(*name)
+                .is_some_and(|stand_in| stand_in.spec.is_for_pulls())
+        };
+        let mut unserved = Vec::from_iter(
+            pod.spec
+                .iter()
+                .flat_map(pulls::secrets_named_in)
+                .filter(is_for_pulls),
+        );
+        unserved.extend(pod.spec.iter().flat_map(secret_references::in_pod));
+        for name in unserved {
             if let Some((name, stand_in)) = self.stand_ins.get_key_value(name)
                 && !has_ended
             {
@@ -161,6 +185,18 @@ pub fn changed_at(stand_in: &CloudTaserSecret, now: Timestamp) -> Timestamp {
     time.map_or(now, |time| time.0)
 }
 
+/// Why the kubelet has got no credentials for an image that the pod waits for, and since when.
+fn refused_pull(pod: &Pod) -> Option<(String, Time)> {
+    let condition = pulls::condition_of(pod, &pulls::first_without_image(pod)?.name)?;
+    if condition.reason.as_deref() != Some(pulls::REFUSED) {
+        return None;
+    }
+    Some((
+        condition.message.clone()?,
+        condition.last_transition_time.clone()?,
+    ))
+}
+
 /// What a running pod reports, and since when, if its secrets cannot be read any more.
 fn obstacle_to_a_restart(pod: &Pod) -> Option<(String, Time)> {
     let message = why_unreadable(pod)?;
@@ -194,7 +230,10 @@ fn is_stuck(pod: &Pod) -> bool {
             .is_some_and(|waiting| waiting.reason.as_deref() == Some("CreateContainerConfigError"))
     });
     !is_ready(pod)
-        && (none_has_run || lacks_a_secret || failure_events::latest_failure(pod).is_some())
+        && (none_has_run
+            || lacks_a_secret
+            || pulls::first_without_image(pod).is_some()
+            || failure_events::latest_failure(pod).is_some())
 }
 
 /// An app that has been running for longer is left to its owner, who may not have granted the paths yet.

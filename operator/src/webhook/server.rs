@@ -1,4 +1,4 @@
-//! Serves `/mutate` and `/validate` to the API server, and `/readyz` to the kubelet, over HTTPS. It logs no body.
+//! Serves `/mutate`, `/pulls` and `/validate` to the API server, and `/readyz` to the kubelet, over HTTPS. It logs no body.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -114,6 +114,7 @@ fn router(admission: Arc<Admission>, traffic: Arc<Traffic>) -> Router {
     });
     Router::new()
         .route("/mutate", any(mutate))
+        .route("/pulls", any(pulls))
         .route("/validate", any(validate))
         .route("/readyz", any(StatusCode::OK))
         .fallback(StatusCode::NOT_FOUND)
@@ -128,6 +129,13 @@ async fn mutate(
     server
         .traffic
         .count(server.review(Phase::Mutate, request))
+        .await
+}
+
+async fn pulls(State(server): State<Arc<Server>>, request: Request) -> Result<Vec<u8>, StatusCode> {
+    server
+        .traffic
+        .count(server.review(Phase::Pulls, request))
         .await
 }
 

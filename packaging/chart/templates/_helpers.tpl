@@ -78,6 +78,9 @@ wrapper:
   pullSecrets: {{ include "cloudtaser.pullSecrets" . }}
   platforms: {{ toJson .Values.wrapper.platforms }}
 registries: {{ toJson .Values.operator.registries }}
+{{- if include "cloudtaser.hasNodeService" . }}
+nodeService: true
+{{- end }}
 {{- if eq .Values.operator.secretBackend "vault" }}
 direct:
   addresses: {{ include "cloudtaser.storeAddresses" . }}

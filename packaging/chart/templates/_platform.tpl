@@ -13,8 +13,21 @@
 {{- end }}
 
 {{- define "cloudtaser.runtimeSocket" -}}
-{{ .Values.ebpf.runtimeSocket | default (ternary "/run/containerd/containerd.sock" "/run/crio/crio.sock" (empty (include "cloudtaser.isOpenShift" .))) }}
+{{- $version := .Capabilities.KubeVersion.Version }}
+{{- if .Values.ebpf.runtimeSocket }}{{ .Values.ebpf.runtimeSocket }}
+{{- else if include "cloudtaser.isOpenShift" . }}/run/crio/crio.sock
+{{- else if or (contains "+k3s" $version) (contains "+rke2" $version) }}/run/k3s/containerd/containerd.sock
+{{- else if contains "+k0s" $version }}/run/k0s/containerd.sock
+{{- else }}/run/containerd/containerd.sock
 {{- end }}
+{{- end }}
+
+{{/* `helm upgrade --reuse-values` from a release without the node service has no such values. */}}
+{{- define "cloudtaser.hasNodeService" -}}
+{{ if (.Values.node | default dict).enabled }}true{{ end }}
+{{- end }}
+
+{{- define "cloudtaser.nodePort" -}}7846{{- end }}
 
 {{/* A node affinity's demand for what our images are built for. */}}
 {{- define "cloudtaser.architectures" -}}
@@ -23,7 +36,7 @@
 {"key": "kubernetes.io/arch", "operator": "In", "values": {{ toJson $all }}}
 {{- end }}
 
-{{/* The demands for a node that can run the agent. Fargate's, virtual and AKS's hosted nodes run no DaemonSet. */}}
+{{/* The demands for a node that can run the agent or the node service. Fargate's, virtual and AKS's hosted nodes run no DaemonSet. */}}
 {{- define "cloudtaser.agentDemands" -}}
 - {{ include "cloudtaser.architectures" . }}
 - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}

@@ -6,14 +6,15 @@ admitted, and finalizers can still be removed.
 
 {{/*
 Takes root, name, path, rules and a CEL condition. It may also take one more term for the namespace, `anywhere` for
-namespaces that are not enrolled too, and `writes` where the operator may write something while it answers.
+namespaces that are not enrolled too, `writes` where the operator may write something while it answers, and `guarded`
+where a policy in guard.yaml refuses what the webhook should have changed, so that other pods can pass in an outage.
 */}}
 {{- define "cloudtaser.webhook" -}}
 - name: {{ .name }}.cloudtaser.io
   admissionReviewVersions: [v1]
   clientConfig:
     service: {name: cloudtaser-operator, namespace: {{ .root.Release.Namespace | quote }}, path: {{ .path }}, port: 443}
-  failurePolicy: Fail
+  failurePolicy: {{ if .guarded }}Ignore{{ else }}Fail{{ end }}
   matchPolicy: Equivalent
   sideEffects: {{ if .writes }}NoneOnDryRun{{ else }}None{{ end }}
   timeoutSeconds: {{ .root.Values.operator.webhook.timeoutSeconds }}
@@ -67,14 +68,26 @@ namespaces that are not enrolled too, and `writes` where the operator may write 
 {{- $annotated := include "cloudtaser.annotated" "object" }}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "inject" "path" "/mutate" "writes" true
     "rules" (list (list "" "pods" "CREATE"))
-    "term" "{key: cloudtaser.io/stand-ins, operator: DoesNotExist}"
+    "term" `{key: cloudtaser.io/stand-ins, operator: NotIn, values: ["true"]}`
     "condition" $annotated) }}
   reinvocationPolicy: IfNeeded
 {{- /* The operator labels each namespace that has a stand-in. Only there does a pod's Secret concern it. */}}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "inject-with-stand-ins" "path" "/mutate" "writes" true
     "rules" (list (list "" "pods" "CREATE"))
-    "term" "{key: cloudtaser.io/stand-ins, operator: Exists}"
+    "term" `{key: cloudtaser.io/stand-ins, operator: In, values: ["true"]}`
     "condition" (printf "%s || %s" $annotated (include "cloudtaser.refersToSecret" (list "object.spec" "!= ''")))) }}
+  reinvocationPolicy: IfNeeded
+{{- /* All of such a namespace's stand-ins are for pulls, and a pod seldom mounts one of those. */}}
+{{ include "cloudtaser.webhook" (dict "root" . "name" "inject-with-pull-stand-ins" "path" "/mutate" "writes" true "guarded" true
+    "rules" (list (list "" "pods" "CREATE"))
+    "term" "{key: cloudtaser.io/stand-ins, operator: In, values: [pull]}"
+    "condition" (include "cloudtaser.refersToSecret" (list "object.spec" "!= ''"))) }}
+  reinvocationPolicy: IfNeeded
+{{- /* It comes last, since injection adds the pull secrets of our own images. */}}
+{{ include "cloudtaser.webhook" (dict "root" . "name" "pulls" "path" "/pulls" "anywhere" true "guarded" true
+    "rules" (list (list "" "pods" "CREATE"))
+    "term" "{key: cloudtaser.io/stand-ins, operator: Exists}"
+    "condition" "size(object.spec.?imagePullSecrets.orValue([])) > 0") }}
   reinvocationPolicy: IfNeeded
 {{- end }}
 
@@ -112,7 +125,7 @@ namespaces that are not enrolled too, and `writes` where the operator may write 
 {{ include "cloudtaser.webhook" (dict "root" . "name" "workloads" "path" "/validate" "rules" $workloads
     "condition" (printf "%s && %s" $isAnnotatedWorkload $changesPods)) }}
 {{- /* These two take what the others leave out. A pod that admission has served has our annotations by then. */}}
-{{- $hasStandIns := "{key: cloudtaser.io/stand-ins, operator: Exists}" }}
+{{- $hasStandIns := `{key: cloudtaser.io/stand-ins, operator: In, values: ["true"]}` }}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "new-pods-with-secrets" "path" "/validate" "term" $hasStandIns
     "rules" (list (list "" "pods" "CREATE"))
     "condition" (printf "!%s && %s" (include "cloudtaser.annotated" "object")

@@ -66,6 +66,7 @@ spec:
     - {name: is-not-left-out, expression: {{ printf "!(%s)" $isLeftOut | quote }}}
   variables:
     - {name: names, expression: "namespaceObject.metadata.?annotations[?'cloudtaser.io/stand-ins'].orValue('-').split(',')"}
+    - {name: pullNames, expression: "namespaceObject.metadata.?annotations[?'cloudtaser.io/pull-stand-ins'].orValue('-').split(',')"}
   validations:
     - reason: Forbidden
       expression: {{ printf "request.operation != 'CREATE' || !%s" (include "cloudtaser.refersToSecret" (list "dyn(object).spec" "in variables.names")) | quote }}
@@ -73,6 +74,13 @@ spec:
         this pod refers to a Secret that has a stand-in, and CloudTaser has not served it. Its namespace needs the label
         cloudtaser.io/inject=true. If the stand-in was made or deleted just now, try again. If CloudTaser is not installed,
         run: cloudtaser-cli target install
+    - reason: Forbidden
+      expression: >-
+        request.operation != 'CREATE' ||
+        !dyn(object).spec.?imagePullSecrets.orValue([]).exists(secret, secret.?name.orValue('') in variables.pullNames)
+      message: >-
+        one of this pod's pull secrets has a stand-in, and CloudTaser has not served it. If the stand-in was made or deleted
+        just now, try again. Otherwise see: cloudtaser-cli target validate
     - reason: Forbidden
       expression: {{ printf "!dyn(object).spec.?ephemeralContainers.orValue([]).exists(c, %s)" (include "cloudtaser.variableRefersToSecret" "in variables.names") | quote }}
       message: an ephemeral container cannot be served a stand-in, and does not get its Secret. Take that reference out

@@ -16,10 +16,11 @@ spec:
         - ipBlock: {cidr: {{ quote . }}}
         {{- end }}
       {{- end }}
-    # Wrappers, to the broker.
+    # Wrappers and node services, to the broker.
     - ports: [{protocol: TCP, port: {{ include "cloudtaser.brokerPort" $ }}}]
       from:
         - namespaceSelector: {matchLabels: {cloudtaser.io/inject: "true"}}
+        - podSelector: {matchLabels: {app.kubernetes.io/name: cloudtaser-node}}
         {{- range .nodeCIDRs }}
         - ipBlock: {cidr: {{ quote . }}}
         {{- end }}
@@ -44,6 +45,10 @@ spec:
     # The store, whose health the operator reports.
     - ports: [{protocol: TCP, port: {{ (urlParse (include "cloudtaser.storeAddress" $)).host | regexFind ":[0-9]+$" | trimPrefix ":" | default 443 }}}]
       to: [{ipBlock: {cidr: {{ quote . }}}}]
+    {{- end }}
+    {{- if include "cloudtaser.hasNodeService" $ }}
+    - ports: [{protocol: TCP, port: {{ include "cloudtaser.nodePort" $ }}}]
+      to: [{podSelector: {matchLabels: {app.kubernetes.io/name: cloudtaser-node}}}]
     {{- end }}
     # The API server, registries, relays and agents. Their addresses are not known here.
     - ports:

@@ -70,6 +70,10 @@ spec:
     - {name: old, expression: "dyn(oldObject).metadata.?annotations.orValue({})"}
     - {name: status, expression: "dyn(object).status"}
     - {name: oldStatus, expression: "dyn(oldObject).status"}
+    - name: hasOurConditions
+      expression: >-
+        'cloudtaser.io/pull-stand-ins' in variables.old ||
+        request.namespace == '{{ .Release.Namespace }}' && oldObject.spec.?serviceAccountName.orValue('') == 'cloudtaser-node'
     {{- /* Before it deletes a Job's pod that waits for a stand-in, so that the Job counts no failure. */}}
     - name: releasesFromJob
       expression: >-
@@ -82,11 +86,12 @@ spec:
       expression: >-
         [variables.status, variables.oldStatus].all(status, status.all(key,
           key == 'conditions' || variables.status[?key] == variables.oldStatus[?key])) &&
-        variables.status.?conditions.orValue([]).filter(it, !it.type.matches('^(current[.])?secrets[.]cloudtaser[.]io/')) ==
-          variables.oldStatus.?conditions.orValue([]).filter(it, !it.type.matches('^(current[.])?secrets[.]cloudtaser[.]io/'))
+        variables.status.?conditions.orValue([]).filter(it, !it.type.matches('^((current[.]|pull[.])?secrets|node)[.]cloudtaser[.]io/')) ==
+          variables.oldStatus.?conditions.orValue([]).filter(it, !it.type.matches('^((current[.]|pull[.])?secrets|node)[.]cloudtaser[.]io/'))
     - message: CloudTaser's operator may only change the cluster key of an injected pod
       expression: >-
-        ('cloudtaser.io/cluster-key' in variables.old || variables.releasesFromJob && variables.new == variables.old) &&
+        ('cloudtaser.io/cluster-key' in variables.old ||
+          (variables.releasesFromJob || variables.hasOurConditions) && variables.new == variables.old) &&
         object.spec == oldObject.spec &&
         [variables.new, variables.old].all(all, all.all(key,
           key in ['cloudtaser.io/cluster-key', 'openshift.io/scc', 'security.openshift.io/validated-scc-subject-type'] ||
@@ -122,7 +127,8 @@ spec:
   validations:
     - message: CloudTaser's operator only deletes a controller's pod that is not ready, in a namespace with stand-ins
       expression: >-
-        namespaceObject.metadata.?labels[?'cloudtaser.io/inject'].orValue('') == 'true' &&
+        (namespaceObject.metadata.?labels[?'cloudtaser.io/inject'].orValue('') == 'true' ||
+          'cloudtaser.io/pull-stand-ins' in namespaceObject.metadata.?annotations.orValue({})) &&
         'cloudtaser.io/stand-ins' in namespaceObject.metadata.labels && has(oldObject.metadata.ownerReferences) &&
         !dyn(oldObject).status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.status == 'True')
 ---
@@ -155,11 +161,12 @@ spec:
     - {name: new, expression: "dyn(object).metadata"}
     - {name: old, expression: "dyn(oldObject).metadata"}
   validations:
-    - message: CloudTaser's operator may only change a namespace's label and annotation cloudtaser.io/stand-ins
+    - message: CloudTaser's operator may only change a namespace's label and annotation cloudtaser.io/stand-ins, and the same for pulls
       expression: >-
         ['labels', 'annotations'].all(part, [variables.new, variables.old].all(metadata,
           metadata[?part].orValue({}).all(key,
-            key == 'cloudtaser.io/stand-ins' || variables.new[?part][?key] == variables.old[?part][?key]))) &&
+            key in ['cloudtaser.io/stand-ins', 'cloudtaser.io/pull-stand-ins'] ||
+            variables.new[?part][?key] == variables.old[?part][?key]))) &&
         ['ownerReferences', 'finalizers'].all(key, variables.new[?key] == variables.old[?key])
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -67,6 +67,9 @@ rules:
   {{- end }}
   - {apiGroups: [""], resources: [serviceaccounts/token], resourceNames: [cloudtaser-operator], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudtaser-operator], verbs: [get]}
+  {{- if include "cloudtaser.hasNodeService" . }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [cloudtaser-node], verbs: [get, patch]}
+  {{- end }}
   {{- if include "cloudtaser.leaderElect" . }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [cloudtaser-operator], verbs: [get, patch, update]}

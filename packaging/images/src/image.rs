@@ -15,6 +15,7 @@ use crate::libraries::shared_libraries;
 const USER: &str = "65532:65532";
 const WRAPPER_NAME: &str = "cloudtaser-wrapper";
 const PORT_NAME: &str = "cloudtaser-port";
+const NODE_SERVICE_NAME: &str = "cloudtaser-node-service";
 const CLI_NAME: &str = "cloudtaser-cli";
 const CAP_SETFCAP: u32 = 31;
 
@@ -32,7 +33,7 @@ pub struct Image {
 
 impl Image {
     /// An image that holds one program and any shared libraries that it loads. From the same folder, the wrapper's image
-    /// also gets the wrapper's build for direct mode, and the Port's image the CLI.
+    /// also gets the wrapper's build for direct mode, the node service's the wrapper, and the Port's the CLI.
     pub fn of_program(program: &Path, name: &str, build: &Build) -> Result<Self> {
         let mut layer = Layer::new(Vec::new());
         layer.mode(tar::HeaderMode::Deterministic);
@@ -43,6 +44,13 @@ impl Image {
             append_wrapper(&mut layer, DIRECT_WRAPPER_NAME, &direct_build)?;
         } else {
             append_program(&mut layer, name, program)?;
+        }
+        if name == NODE_SERVICE_NAME {
+            append_program(
+                &mut layer,
+                WRAPPER_NAME,
+                &program.with_file_name(WRAPPER_NAME),
+            )?;
         }
         if name == PORT_NAME {
             let cli = program.with_file_name(CLI_NAME);

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
     override_usage = "scripts/images [--tag TAG] [--native-only] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
 )]
 struct Arguments {
-    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-agent, …/port and …/relay
+    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-service, …/node-agent, …/port and …/relay
     #[arg(value_name = "REGISTRY/PREFIX")]
     prefix: String,
     #[arg(long, default_value = env!("CARGO_PKG_VERSION"))]
@@ -23,7 +23,7 @@ struct Arguments {
     /// Only for this machine's architecture. Otherwise an x86-64 machine also builds for arm64, which takes Debian
     #[arg(long)]
     native_only: bool,
-    /// The folder of the built programs. Each of the five that is there gets its image
+    /// The folder of the built programs. Each of the six that is there gets its image
     #[arg(long, hide = true)]
     programs: PathBuf,
     #[arg(long, hide = true, conflicts_with = "native_only")]
@@ -45,6 +45,7 @@ fn publish_all(arguments: &Arguments) -> Result<()> {
     let chart_values = json!({
         "operator": publish(arguments, "operator", &builds)?,
         "wrapper": { "image": publish(arguments, "wrapper", &builds)?.get("image"), "platforms": platforms },
+        "node": publish(arguments, "node-service", &builds)?,
         "ebpf": publish(arguments, "node-agent", &builds)?,
     });
     for part in ["port", "relay"] {

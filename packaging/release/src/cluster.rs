@@ -29,6 +29,7 @@ const CHARTS: [Chart; 3] = [
             ("operator", "/operator/image"),
             ("wrapper", "/wrapper/image"),
             ("node-agent", "/ebpf/image"),
+            ("node-service", "/node/image"),
         ],
     },
     Chart {
@@ -42,9 +43,10 @@ const CHARTS: [Chart; 3] = [
         images: &[("relay", "/image")],
     },
 ];
-const PROGRAMS: [&str; 7] = [
+const PROGRAMS: [&str; 8] = [
     "cli",
     "node-agent",
+    "node-service",
     "operator",
     "port",
     "relay",

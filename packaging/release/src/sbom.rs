@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use crate::SOURCE;
 
-const PROGRAMS: [&str; 7] = [
+const PROGRAMS: [&str; 8] = [
     "cli",
     "node-agent",
+    "node-service",
     "operator",
     "port",
     "relay",

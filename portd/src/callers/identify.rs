@@ -3,8 +3,11 @@
 use cloudtaser_audit::Container;
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::voucher::{self, Unverified};
+use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{FetchRequest, Voucher};
-use cloudtaser_protocol::{Label, PublicKey, Reason, Refusal, RoleName, Workload};
+use cloudtaser_protocol::{
+    Label, POD_TOKEN_AUDIENCE, PublicKey, Reason, Refusal, RoleName, Workload, node,
+};
 use cloudtaser_registry::{Cluster, Snapshot};
 use jiff::Timestamp;
 
@@ -47,7 +50,31 @@ pub fn identify(
     verified.container = Some(container_of(&voucher));
     voucher::check_use(&voucher, peer, now.as_second())?;
 
-    let pod = pod_token::verify(request.pod_token.as_ref(), known.name, known.cluster)?;
+    let asker = pod_token::verify(
+        request.pod_token.as_ref(),
+        POD_TOKEN_AUDIENCE,
+        known.name,
+        known.cluster,
+    )?;
+    let is_from_a_node = !voucher.node.is_empty();
+    if is_from_a_node != (request.purpose() == Purpose::Pull) {
+        return Err(Reason::VoucherInvalid.refuse(
+            "a pull takes a node's voucher, which is good for nothing else",
+            "",
+        ));
+    }
+    let pod = if is_from_a_node {
+        let pod = pod_token::verify(
+            request.for_pod_token.as_ref(),
+            node::TOKEN_AUDIENCE,
+            known.name,
+            known.cluster,
+        )?;
+        check_is_pods_node(&asker, &pod, &voucher.node, known.cluster)?;
+        pod
+    } else {
+        asker
+    };
     check_same_pod(&voucher, &pod)?;
     let workload = Workload::new(&pod.namespace, &pod.service_account.name)
         .map_err(|error| Reason::PodTokenInvalid.refuse(error, ""))?;
@@ -66,6 +93,7 @@ pub fn identify(
         revocations: known.revocations,
         pod_uid: voucher.pod_uid,
         container: voucher.container,
+        pull: voucher.pull,
     };
     caller.check_admitted(snapshot)?;
     Ok(caller)
@@ -106,7 +134,33 @@ fn container_of(voucher: &Voucher) -> Container {
         image: shortened(&voucher.image),
         enforced: voucher.enforced,
         exec: voucher.exec,
+        node: shortened(&voucher.node),
     }
+}
+
+/// The API server has put each pod's node into its token.
+fn check_is_pods_node(
+    asker: &PodClaims,
+    pod: &PodClaims,
+    node: &str,
+    cluster: &Cluster,
+) -> Result<(), Refusal> {
+    let subject = format!(
+        "system:serviceaccount:{}:{}",
+        asker.namespace, asker.service_account.name
+    );
+    let is_on_the_node =
+        |claims: &PodClaims| claims.node.as_ref().is_some_and(|own| own.name == node);
+    if subject == node::service_subject(&cluster.identity.operator)
+        && is_on_the_node(asker)
+        && is_on_the_node(pod)
+    {
+        return Ok(());
+    }
+    Err(Reason::OtherNode.refuse(
+        "the request does not come from the node service of the pod's own node",
+        "",
+    ))
 }
 
 fn check_same_pod(voucher: &Voucher, token: &PodClaims) -> Result<(), Refusal> {

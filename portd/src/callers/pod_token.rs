@@ -1,6 +1,6 @@
 //! Checks a pod token against its cluster's signing keys in the registry. The Port does not call the cluster.
 
-use cloudtaser_protocol::{Label, POD_TOKEN_AUDIENCE, Reason, Refusal, Secret};
+use cloudtaser_protocol::{Label, Reason, Refusal, Secret};
 use cloudtaser_registry::Cluster;
 use jsonwebtoken::errors::ErrorKind;
 use serde::Deserialize;
@@ -19,6 +19,8 @@ pub struct PodClaims {
     #[serde(rename = "serviceaccount")]
     pub service_account: ObjectReference,
     pub pod: ObjectReference,
+    /// A pod that is not scheduled has none.
+    pub node: Option<NodeReference>,
 }
 
 #[derive(Deserialize)]
@@ -27,8 +29,14 @@ pub struct ObjectReference {
     pub uid: String,
 }
 
+#[derive(Deserialize)]
+pub struct NodeReference {
+    pub name: String,
+}
+
 pub fn verify(
     token: Option<&Secret>,
+    audience: &str,
     name: &Label,
     cluster: &Cluster,
 ) -> Result<PodClaims, Refusal> {
@@ -46,7 +54,7 @@ pub fn verify(
     };
     let mut issuers = vec![cluster.identity.issuer.as_str()];
     issuers.extend(cluster.previous_issuer.as_deref());
-    let rules = key_set::validation_rules(&key, &issuers, POD_TOKEN_AUDIENCE);
+    let rules = key_set::validation_rules(&key, &issuers, audience);
     match jsonwebtoken::decode::<Claims>(token, &key, &rules) {
         Ok(token) => Ok(token.claims.kubernetes),
         Err(error) => Err(explain(error.kind(), name)),

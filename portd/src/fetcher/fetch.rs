@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use cloudtaser_delivery::{CertificateRequest, Login, Reader, call_of, selection_of};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest};
+use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, Pull, PullReply};
 use cloudtaser_protocol::{Reason, Refusal, Secret, SecretKey, SecretPath};
 use cloudtaser_store::Store;
 use tokio::time::timeout;
 
 use super::logins::log_in_for_paths;
+use super::pull;
 use super::remedy::remedy;
 use crate::callers::Caller;
 use crate::drain::InFlight;
@@ -49,6 +50,11 @@ pub enum Values {
         leaseholder: Option<Secret>,
     },
     Called(CallReply),
+    Pulled {
+        reply: PullReply,
+        /// Nobody renews its lease, which lapses by itself.
+        leaseholder: Option<Secret>,
+    },
 }
 
 /// What the audit record says about the paths.
@@ -85,8 +91,16 @@ impl Fetcher {
             if request.purpose() == Purpose::Call {
                 return Box::pin(self.make_call(&store, caller, request, &mut progress)).await;
             }
-            self.read_values(&store, caller, request, &mut progress)
-                .await
+            if let Some(pull) = &caller.pull {
+                return Box::pin(self.read_credentials(&store, caller, pull, &mut progress)).await;
+            }
+            let (delivery, leaseholder) = self
+                .read_values(&store, caller, request, &mut progress)
+                .await?;
+            Ok(Values::Read {
+                delivery,
+                leaseholder,
+            })
         };
         let outcome = match timeout(STORE_DEADLINE, read).await {
             Ok(outcome) => outcome,
@@ -108,13 +122,35 @@ impl Fetcher {
         pending.wait_until_idle(LONGEST_POSTPONEMENT).await;
     }
 
+    async fn read_credentials(
+        &self,
+        store: &Store,
+        caller: &Caller,
+        wanted: &Pull,
+        progress: &mut Progress,
+    ) -> Result<Values, Refusal> {
+        let image = pull::image_of(wanted)?;
+        if pull::is_for_another_registry(wanted, &image) {
+            return Ok(Values::Pulled {
+                reply: PullReply::default(),
+                leaseholder: None,
+            });
+        }
+        let (delivery, leaseholder) = self
+            .read_values(store, caller, &pull::request_for(wanted), progress)
+            .await?;
+        let reply = pull::reply_from(delivery, wanted, &image)?;
+        Ok(Values::Pulled { reply, leaseholder })
+    }
+
+    /// Also returns the token that the delivery's leases hang on.
     async fn read_values(
         &self,
         store: &Store,
         caller: &Caller,
         request: &FetchRequest,
         progress: &mut Progress,
-    ) -> Result<Values, Refusal> {
+    ) -> Result<(Delivery, Option<Secret>), Refusal> {
         let identity = &caller.identity;
         let selection = selection_of(request)?;
         let recorded = progress.paths.insert(PathsRead {
@@ -167,10 +203,7 @@ impl Fetcher {
         }
         // The store may have taken longer than a suspension is allowed to.
         caller.confirm_admitted(&self.registry).await?;
-        Ok(Values::Read {
-            delivery,
-            leaseholder,
-        })
+        Ok((delivery, leaseholder))
     }
 
     async fn make_call(

@@ -2,6 +2,7 @@
 
 mod fetch;
 mod logins;
+mod pull;
 mod remedy;
 
 pub use fetch::{Fetched, Fetcher, PathsRead, Values};

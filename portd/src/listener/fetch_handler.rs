@@ -7,7 +7,7 @@ use cloudtaser_audit::Record;
 use cloudtaser_delivery::Login;
 use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest};
+use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, PullReply};
 use cloudtaser_protocol::{Refusal, Secret};
 use cloudtaser_store::Store;
 use futures::future::join_all;
@@ -70,6 +70,10 @@ impl FetchHandler {
             Ok(_) if request.purpose() == Purpose::Check => Answer::empty(),
             // Nothing was issued here either. The wrapper makes the key that the role wants, and asks again.
             Ok(Values::Called(reply)) if reply.key_demand.is_some() => Answer::of_call(reply),
+            // The stand-in is for other images, as it is for a pod's public ones.
+            Ok(Values::Pulled { reply, .. }) if reply.credentials.is_empty() => {
+                Answer::of_pull(reply, None)
+            }
             Ok(values) => self.record_delivery(record, values).await,
             Err(refusal) => Answer::refusal(self.audit.refuse(record, refusal).await),
         };
@@ -107,6 +111,7 @@ impl FetchHandler {
                 }),
                 leaseholder,
             },
+            Values::Pulled { reply, leaseholder } => Answer::of_pull(reply, leaseholder),
             Values::Called(reply) => Answer::of_call(CallReply {
                 request_id,
                 ..reply
@@ -142,6 +147,13 @@ impl Answer {
         Self {
             outcome: Outcome::CallReply(reply),
             leaseholder: None,
+        }
+    }
+
+    fn of_pull(reply: PullReply, leaseholder: Option<Secret>) -> Self {
+        Self {
+            outcome: Outcome::PullReply(reply),
+            leaseholder,
         }
     }
 

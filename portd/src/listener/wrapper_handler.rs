@@ -76,7 +76,8 @@ impl WrapperHandler {
             | Purpose::Reread
             | Purpose::Replace
             | Purpose::Check
-            | Purpose::Call => {
+            | Purpose::Call
+            | Purpose::Pull => {
                 Box::pin(
                     self.fetches
                         .serve(stream, &admitted.caller, request, record),
@@ -122,6 +123,7 @@ fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
         Purpose::Watch | Purpose::Check => Event::Watch,
         Purpose::Renew | Purpose::RenewToTheEnd => Event::Renewal,
         Purpose::Call => Event::Certificate,
+        Purpose::Pull => Event::Pull,
         Purpose::Revoke => Event::Revocation,
     };
     let paths = request

@@ -18,7 +18,7 @@ pub fn isolate(shell: &Shell) -> Result<()> {
         r#"set -e
         echo node1 > /proc/sys/kernel/hostname
         mount --make-rshared /
-        for folder in /run /var/lib/kubelet /var/lib/containerd /var/lib/cni /var/log; do
+        for folder in /run /var/lib/kubelet /var/lib/containerd /var/lib/cni /var/lib/cloudtaser-node /var/log; do
           mkdir -p $folder && mount -t tmpfs tmpfs $folder
         done
         for group in fs kernel vm; do mount --bind -o ro /proc/sys/$group /proc/sys/$group; done
@@ -36,12 +36,44 @@ pub const API_SERVER_GROUP: u32 = 6443;
 pub fn start_control_plane(folder: &Path) -> Result<Kubernetes> {
     let command = format!(
         "setpriv --regid {API_SERVER_GROUP} --keep-groups --pdeathsig keep kube-apiserver --allow-privileged \
-         --enable-aggregator-routing --kubelet-preferred-address-types InternalIP"
+         --enable-aggregator-routing --enable-admission-plugins NodeRestriction --kubelet-preferred-address-types InternalIP"
     );
     Kubernetes::start_at(folder, format!("{NODE_ADDRESS}:6443").parse()?, &command)
 }
 
-pub fn start(kubernetes: &Kubernetes, registries: &Registries) -> Result<Vec<Daemon>> {
+pub const CLOUDS_PROVIDER: &str = "/var/lib/kubelet/cloud-provider";
+
+/// Runs the script that a user would, and returns the flags that it prints. An older kubelet gets none.
+pub fn set_up_credential_provider(kubernetes: &Kubernetes) -> Result<String> {
+    if kubernetes
+        .shell
+        .run("kubelet --version")?
+        .contains("v1.30.")
+    {
+        return Ok(String::new());
+    }
+    let (private, with_tokens) = (registries::PRIVATE, registries::WITH_TOKENS);
+    // As a cloud's node would, this one has a provider already. It answers with a file, if a test has written that.
+    let clouds = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1",
+        "kind": "CredentialProviderConfig",
+        "providers": [{ "name": "cloud", "apiVersion": "credentialprovider.kubelet.k8s.io/v1", "matchImages": [format!("{private}/cloud/")], "defaultCacheDuration": "0s" }],
+    });
+    kubernetes.shell.with("CLOUDS", clouds.to_string()).run(&format!(
+        r#"set -e
+        cloud={CLOUDS_PROVIDER} && mkdir $cloud && echo "$CLOUDS" > $cloud/config.json
+        printf '#!/bin/sh\nexec cat %s/response.json\n' $cloud > $cloud/cloud && chmod +x $cloud/cloud
+        cloudtaser-cli target setup-nodes --platform other --registry {private},{with_tokens} \
+          --keep-config $cloud/config.json --keep-bin-dir $cloud > setup.sh
+        sh setup.sh"#
+    ))
+}
+
+pub fn start(
+    kubernetes: &Kubernetes,
+    registries: &Registries,
+    kubelet_flags: &str,
+) -> Result<Vec<Daemon>> {
     let shell = kubernetes.shell.with("SSL_CERT_FILE", registries.ca_file());
     write_settings(&shell.folder)?;
     let client = "--kubeconfig kubeconfig";
@@ -70,7 +102,8 @@ pub fn start(kubernetes: &Kubernetes, registries: &Registries) -> Result<Vec<Dae
         (
             "kubelet",
             format!(
-                "kubelet {client} --config kubelet.json --cert-dir kubelet-pki --node-ip {NODE_ADDRESS}"
+                "kubelet {client} --config kubelet.json --cert-dir kubelet-pki --node-ip {NODE_ADDRESS} {}",
+                kubelet_flags.trim()
             ),
         ),
     ];

@@ -48,7 +48,12 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
         let cluster = (|| {
             let kubernetes = node::start_control_plane(&folder.join("kubernetes"))?;
             let registries = Registries::start(&folder.join("registries"))?;
-            let daemons = node::start(&kubernetes, &registries)?;
+            let kubelet_flags = if bare {
+                String::new()
+            } else {
+                node::set_up_credential_provider(&kubernetes)?
+            };
+            let daemons = node::start(&kubernetes, &registries, &kubelet_flags)?;
             if !bare {
                 install_chart(&kubernetes.shell, &registries, folder, guest.is_some())?;
             }
@@ -162,18 +167,10 @@ fn install_chart(
     let shell = shell
         .with("CHART", CHART)
         .with("VALUES", folder.join("values.json"));
-    let shell = shell.with(
-        "LEVEL",
-        if with_agent {
-            "privileged"
-        } else {
-            "restricted"
-        },
-    );
     let install = r#"kubectl create namespace cloudtaser-system &&
-        kubectl label namespace cloudtaser-system pod-security.kubernetes.io/enforce=$LEVEL &&
+        kubectl label namespace cloudtaser-system pod-security.kubernetes.io/enforce=privileged &&
         helm install cloudtaser "$CHART" -n cloudtaser-system -f "$VALUES" --wait --timeout 90s"#;
-    let state = "kubectl -n cloudtaser-system describe pods; kubectl -n cloudtaser-system logs deploy/cloudtaser-operator";
+    let state = "kubectl -n cloudtaser-system describe pods; kubectl -n cloudtaser-system logs --prefix --tail 40 -l app.kubernetes.io/part-of=cloudtaser";
     shell.run(install).map(drop).with_context(|| {
         shell
             .attempt(state, "")

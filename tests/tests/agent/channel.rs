@@ -83,7 +83,7 @@ pub fn only_the_operator_gives_orders(scene: &Scene) {
 
 pub fn a_host_service_runs_on_the_users_own_certificates(scene: &Scene) {
     let build = r#"set -e; mkdir programs && openssl genpkey -algorithm ed25519 -out release.key
-        for name in port relay operator wrapper wrapper-direct; do echo unused > programs/cloudtaser-$name; done
+        for name in port relay operator node-service wrapper wrapper-direct; do echo unused > programs/cloudtaser-$name; done
         for name in cli node-agent; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
         cloudtaser-release --key release.key --url https://r.example --programs programs release"#;
     scene
@@ -103,7 +103,10 @@ pub fn a_host_service_runs_on_the_users_own_certificates(scene: &Scene) {
         )
         .unwrap();
     scene.sh("kubectl label node guest cloudtaser.io/host-agent=true");
-    scene.wait_on_node("pgrep -x cloudtaser-node || echo gone", "gone");
+    scene.wait_on_node(
+        "pgrep -f '^[^ ]*cloudtaser-node-agent ' || echo gone",
+        "gone",
+    );
     scene.node("dpkg -i /srv/agent.deb && mkdir -p /etc/cloudtaser-node-agent");
 
     // One CA for both sides, and certificates that allow any use.
@@ -162,9 +165,15 @@ pub fn a_host_service_runs_on_the_users_own_certificates(scene: &Scene) {
         "must name mtls.serverName or, without that, the node's address",
     );
 
-    let (process, agents) = (scene.node("pgrep -x cloudtaser-node"), give(GUEST_ADDRESS));
+    let (process, agents) = (
+        scene.node("pgrep -f '^[^ ]*cloudtaser-node-agent '"),
+        give(GUEST_ADDRESS),
+    );
     scene.node_is("Ready", "Enforced");
-    assert_eq!(scene.node("pgrep -x cloudtaser-node"), process);
+    assert_eq!(
+        scene.node("pgrep -f '^[^ ]*cloudtaser-node-agent '"),
+        process
+    );
     fs::write(scene.workstation.folder.join("agent.pem"), agents).unwrap();
     assert_has!(
         call(scene, HOST_PORT, "/v1/retire", "-X POST --cert agent.pem"),

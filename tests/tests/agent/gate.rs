@@ -67,7 +67,7 @@ pub fn only_the_keeper_is_served_once_the_app_is_process_1(scene: &Scene) {
     for pod in pods {
         logs(pod, "pid 1 has first");
     }
-    scene.node("pkill -KILL -x cloudtaser-node");
+    scene.node("pkill -KILL -f '^[^ ]*cloudtaser-node-agent '");
     put("second");
     logs("kept", "pid 1 has second");
 
@@ -98,7 +98,7 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
     ));
     scene.sh("kubectl -n demo wait --for condition=PodScheduled pod/early");
     // With the agent frozen, the wrappers wait unprotected.
-    let agent = scene.node("pgrep -x cloudtaser-node");
+    let agent = scene.node("pgrep -f '^[^ ]*cloudtaser-node-agent '");
     scene.node(&format!("kill -STOP {agent}"));
     for kind in kinds {
         let wrapper = scene.process(&format!("/cloudtaser/wrapper -- .* # {kind}"));
@@ -178,9 +178,10 @@ pub fn the_entrypoint_comes_from_the_node(scene: &Scene) {
 
     pod["metadata"]["name"] = "unprotected".into();
     pod["metadata"]["annotations"][EBPF] = "false".into();
-    assert_has!(
-        scene.kubectl("create --dry-run=server -f -", &pod).stderr,
-        "cannot learn the entrypoint"
+    scene.create(&pod);
+    scene.wait(
+        "kubectl -n demo logs unprotected -c args",
+        &format!("own {}\n", scene.marker.len()),
     );
 }
 

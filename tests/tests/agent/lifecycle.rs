@@ -27,7 +27,7 @@ pub fn protection_holds_while_the_agent_is_killed_and_replaced(scene: &Scene) {
     let hooks = || scene.node("bpftool link show | grep -c '^[0-9]*: tracing'");
     let before = hooks();
     stays_protected(scene, || {
-        let old = scene.node("pgrep -x cloudtaser-node");
+        let old = scene.node("pgrep -f '^[^ ]*cloudtaser-node-agent '");
         scene.node(&format!("kill -KILL {old}"));
         // A child that is born while no agent runs.
         scene.node("pkill -xf 'sleep 3000001'");

@@ -39,7 +39,7 @@ pub fn a_new_node_is_held_until_its_agent_has_proved_every_vector(scene: &Scene)
         1
     );
     assert_has!(
-        scene.node("grep CapEff /proc/$(pgrep -x cloudtaser-node)/status"),
+        scene.node("grep CapEff /proc/$(pgrep -f '^[^ ]*cloudtaser-node-agent ')/status"),
         "000000c000000000"
     );
 }

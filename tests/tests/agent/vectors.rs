@@ -128,7 +128,7 @@ pub fn each_is_denied_and_succeeds_against_the_twin(scene: &Scene) {
         listed.contains("name own") && !listed.contains("cloudtaser_"),
         "{listed}"
     );
-    let agent = scene.node("pgrep -x cloudtaser-node");
+    let agent = scene.node("pgrep -f '^[^ ]*cloudtaser-node-agent '");
     assert!(
         !scene
             .node(&format!(

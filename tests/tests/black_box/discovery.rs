@@ -160,7 +160,7 @@ fn each_use_is_found_and_no_value_is_written() {
     assert_eq!(plan["cannot_move"].as_array().unwrap().len(), 1);
     assert_has!(
         named(&plan["cannot_move"], "pull")["reason"].to_string(),
-        "pulls images"
+        "pull secret"
     );
     let written = shop
         .shell

@@ -106,6 +106,26 @@ fn a_file_gives_its_grants_and_a_prune_takes_only_its_owners() {
 }
 
 #[test]
+fn a_right_or_a_setting_that_was_added_by_hand_is_drift() {
+    let rig = Rig::new();
+    let shop = file("shop", &[("shop/web", "secret/data/db", "")]);
+    succeeded(apply(&rig, &shop, ""));
+    succeeded(apply(&rig, &shop, "--dry-run"));
+    let loosen = r#"bao policy read cloudtaser.prod.shop.web | sed 's/"read"/"read", "delete"/' |
+        bao policy write cloudtaser.prod.shop.web -"#;
+    rig.eu.admin.run(loosen).unwrap();
+    rig.source("grant prod shop/web secret/data/db --token-period 20h");
+    let drift = apply(&rig, &shop, "--dry-run");
+    assert_has!(drift.stdout, "! delete on secret/data/db");
+    assert_has!(drift.stdout, "! token period: 72000 s");
+    failed(drift);
+    assert_has!(
+        rig.source("grants export"),
+        "it also has delete on secret/data/db"
+    );
+}
+
+#[test]
 fn a_mistake_anywhere_changes_nothing_and_a_side_effect_needs_consent() {
     let rig = Rig::new();
     let good = ("shop/web", "secret/data/db", "");

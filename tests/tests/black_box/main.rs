@@ -52,6 +52,7 @@ mod network;
 mod own_files;
 mod polling;
 mod port_chart;
+mod pulls;
 mod relay;
 mod report;
 mod restarts;

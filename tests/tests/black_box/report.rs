@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::support::Rig;
 use crate::support::app::App;
+use crate::support::{Rig, failed};
 
 const HOSTILE: &str = "=cmd|'/C calc'!A0/<img src=x onerror=alert(1)>\";@SUM(A1)";
 
@@ -56,6 +56,30 @@ fn it_joins_the_grants_with_the_reads_of_two_ports_and_text_stays_text() {
             ["shop/web", ["shop.web"], 2]
         ])
     );
+    let refusal = |line: &str| failed(rig.eu.admin.attempt(line, "").unwrap());
+    let in_copy =
+        "mkdir copy && cp audit.jsonl copy/audit.jsonl.000001 && cloudtaser-cli source report copy";
+    assert_has!(rig.eu.admin.run(in_copy).unwrap(), "shop/old");
+    for (line, words) in [
+        (
+            "cloudtaser-cli source report . copy",
+            "copies of one Port's log",
+        ),
+        (
+            "gzip copy/* && cloudtaser-cli source report copy",
+            "Unpack it",
+        ),
+        (
+            "cloudtaser-cli source report --path secret/never",
+            "Use --path secret/data/never",
+        ),
+        (
+            "cloudtaser-cli source report --since 1d --until 5d",
+            "Swap them",
+        ),
+    ] {
+        assert_has!(refusal(line), words);
+    }
     let unused = |report: &Value| {
         Value::from_iter(
             report["unused_grants"]

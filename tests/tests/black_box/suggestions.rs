@@ -115,7 +115,7 @@ fn a_new_image_gets_no_path_that_the_grant_does_not_name_without_a_yes() {
     let other_image = format!("{grant} kv/harmless --image example/two");
     assert_has!(
         rig.source_error(&other_image),
-        "the new images would also read kv/database"
+        "refused so far would also read kv/database"
     );
     rig.source(&format!("{other_image} kv/database"));
 }

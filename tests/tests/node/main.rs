@@ -34,6 +34,7 @@ mod network;
 mod outages;
 mod pod_rules;
 mod port_in_a_pod;
+mod pulls;
 mod registries;
 mod restarts;
 mod rotation;

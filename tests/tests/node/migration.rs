@@ -362,13 +362,17 @@ fn other_injectors_and_kinds_move_in_batches_and_a_slow_one_times_out() {
     team.kubectl("create job once --from cronjob/cronjob");
     team.wait_for_log("job/once -c app", &team.proof());
 
-    // Admission only looks an image up for a pod.
+    // Admission only looks an image up for a pod, and only for one that no node service would serve.
     let unknown = merged(
         app("true"),
         json!({ "image": format!("{OPEN}/absent:1"), "command": null }),
     );
     let refused = merged(
-        plain(&team, "CronJob", json!({ "containers": [unknown] })),
+        plain(
+            &team,
+            "CronJob",
+            json!({ "containers": [unknown], "schedulerName": "fargate-scheduler" }),
+        ),
         json!({ "metadata": { "name": "refused" }, "spec": { "suspend": true } }),
     );
     team.create(&refused);

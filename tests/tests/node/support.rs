@@ -262,7 +262,7 @@ impl Team {
     /// The files that hold `text`, among all that the lab and its node keep.
     pub fn files_on_the_node_with(&self, text: &str) -> String {
         let node = self.lab.node().unwrap().with("LAB", &self.lab.folder);
-        let search = r#"grep -rlsF -D skip --exclude-dir=rootfs -f - "$LAB" /run /var/lib/cni /var/lib/containerd /var/lib/kubelet /var/log"#;
+        let search = r#"grep -rlsF -D skip --exclude-dir=rootfs -f - "$LAB" /run /var/lib/cloudtaser-node /var/lib/cni /var/lib/containerd /var/lib/kubelet /var/log"#;
         node.attempt(search, text).unwrap().stdout
     }
 
@@ -306,6 +306,7 @@ impl Team {
     #[track_caller]
     pub fn wait_for_operator(&self) {
         self.sh(&format!("kubectl rollout status {OPERATOR} --timeout 90s"));
+        self.sh("kubectl -n cloudtaser-system rollout status daemonsets -l app.kubernetes.io/name=cloudtaser-node --timeout 90s");
         let leaving = "kubectl -n cloudtaser-system get pods -o jsonpath='[{.items[*].metadata.deletionTimestamp}]'";
         self.wait(leaving, "[]");
         eventually("admission", || {

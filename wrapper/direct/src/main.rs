@@ -44,6 +44,7 @@ impl DirectTransport for StoreTransport {
             Purpose::Watch => self.watcher.wait_for_change(&session).map(Outcome::Notice),
             Purpose::Renew | Purpose::RenewToTheEnd => leases::renew(&session).map(Outcome::Notice),
             Purpose::Revoke => leases::revoke(&session).map(Outcome::Notice),
+            Purpose::Pull => Err(malformed("a pull needs a Port").into()),
             Purpose::Check => {
                 let why = "without a Port, a check would bring another container's values here";
                 Err(malformed(why).into())

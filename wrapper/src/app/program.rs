@@ -122,7 +122,7 @@ fn after_entrypoint(
 ) -> Result<Vec<OsString>, Failure> {
     let failure = |cause| Failure::with_next_step(cause, "Set the container's `command`.");
     let Some(image) = image else {
-        return Err(failure("no node agent has told the image's entrypoint"));
+        return Err(failure("the node has not told the image's entrypoint"));
     };
     let mut command = Vec::from_iter(image.entrypoint.into_iter().map(OsString::from));
     if words.is_empty() {

@@ -123,7 +123,9 @@ impl Settings {
         let rotation_signal = given
             .take_parsed(launch::ROTATION_SIGNAL, signals::parse_for_rotation)?
             .unwrap_or(libc::SIGHUP);
-        let stop_signal = given.take_parsed(launch::STOP_SIGNAL, signals::parse)?;
+        let stop_signal = given
+            .take_parsed(launch::STOP_SIGNAL, parse_stop_signal)?
+            .flatten();
         let removes_files = given.take_flag(launch::REMOVES_FILES)?;
         let score_details = given.take_flag(launch::SCORE_DETAILS)?;
         let exec_mode = given.take_flag(launch::EXEC_MODE)?;
@@ -267,6 +269,14 @@ fn parse_annotated(paths: &str, env_map: &str, files: &str) -> Result<Selection,
         return Ok(Selection::default());
     }
     Selection::parse(paths, env_map, files)
+}
+
+/// Returns nothing for the image's, which the broker tells.
+fn parse_stop_signal(text: &str) -> Result<Option<i32>, Invalid> {
+    if text == launch::STOP_SIGNAL_FROM_IMAGE {
+        return Ok(None);
+    }
+    signals::parse(text).map(Some)
 }
 
 fn is_images_entrypoint(setting: Option<String>) -> Result<bool, Failure> {

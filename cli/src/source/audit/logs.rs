@@ -1,10 +1,11 @@
 //! Finds the audit logs that a command is to read, and reads the times that limit it.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cloudtaser_audit::LogFiles;
+use cloudtaser_host::files::folder_of;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, civil};
 
@@ -28,10 +29,13 @@ pub fn own_log(host: &Host) -> Result<LogFiles> {
 /// The log that a user names by its file or its folder. A misspelt name must not read as an empty log.
 pub fn copied_log(given: &Path) -> Result<PathBuf> {
     let log = if given.is_dir() {
-        given.join(USUAL_NAME)
+        given.canonicalize()?.join(USUAL_NAME)
     } else {
         given.to_owned()
     };
+    if given.is_dir() && check_parts(&log)? {
+        return Ok(log);
+    }
     let log = log.canonicalize().with_context(|| {
         format!(
             "cannot read {}. Name a Port's {USUAL_NAME}, or a copy of its folder",
@@ -43,7 +47,25 @@ pub fn copied_log(given: &Path) -> Result<PathBuf> {
         "{} is not a file. Save the log to one",
         given.display()
     );
+    check_parts(&log)?;
     Ok(log)
+}
+
+/// Refuses a rotated file that someone has packed, which would be passed over. Returns whether the log has any part.
+fn check_parts(log: &Path) -> Result<bool> {
+    let mut has_any = false;
+    let entries = fs::read_dir(folder_of(log)).map_err(|error| explain_read_error(&error, log))?;
+    for entry in entries {
+        let file = entry?.path();
+        let unpacked = file.with_extension("");
+        ensure!(
+            unpacked == log || !LogFiles::owns(log, &unpacked) || unpacked.exists(),
+            "{} would be left out. Unpack it, or move it away",
+            file.display()
+        );
+        has_any |= LogFiles::owns(log, &file);
+    }
+    Ok(has_any)
 }
 
 pub fn explain_read_error(error: &io::Error, path: &Path) -> anyhow::Error {

@@ -52,7 +52,7 @@ pub fn run(host: &Host, arguments: Arguments) -> Result<()> {
         say_json(&found)?;
     }
     if let Some(finding) = &found.finding {
-        match finding.resume_from() {
+        match found.resume_from {
             Some(next) => bail!("{finding}.\n  To check any later records, add: --from {next}"),
             None => bail!("{finding}"),
         }

@@ -49,7 +49,6 @@ pub struct Arguments {
     yes: bool,
 }
 
-/// The run for one owner.
 struct Run<'a> {
     session: &'a Session,
     intent: Intent<'a>,
@@ -58,9 +57,9 @@ struct Run<'a> {
 }
 
 pub async fn run(host: &Host, session: &Session, arguments: &Arguments) -> Result<()> {
-    let by_owner = file::load(&arguments.files)?;
+    let files = file::load(&arguments.files)?;
     let mut methods = BTreeMap::new();
-    for (id, role) in by_owner.values().flatten() {
+    for (id, role) in &files.roles {
         if !methods.contains_key(&id.cluster) {
             let method = LoginMethod::through_port(host, session, &id.cluster).await;
             methods.insert(
@@ -69,33 +68,26 @@ pub async fn run(host: &Host, session: &Session, arguments: &Arguments) -> Resul
             );
         }
     }
-    let mut planned = Vec::new();
-    let mut side_effects = Vec::new();
-    for (owner, declared) in &by_owner {
-        let intent = Intent {
-            owner,
+    let run = Run {
+        session,
+        intent: Intent {
+            owners: &files.owners,
             prunes: arguments.prune,
             adopts: arguments.adopt,
-        };
-        let run = Run {
-            session,
-            intent,
-            declared,
-            methods: &methods,
-        };
-        let diffs = run.compare_all().await?;
-        side_effects.extend(run.check(&diffs).await?);
-        planned.push((run, diffs));
-    }
-    let all_diffs = Vec::from_iter(planned.iter().flat_map(|(_, diffs)| diffs));
-    all_diffs.iter().for_each(|diff| show(diff));
-    explain_what_stays(&all_diffs);
+        },
+        declared: &files.roles,
+        methods: &methods,
+    };
+    let diffs = run.compare_all().await?;
+    let side_effects = run.check(&diffs).await?;
+    diffs.iter().for_each(show);
+    explain_what_stays(&diffs);
 
     if arguments.dry_run {
         if !side_effects.is_empty() {
             granting::show_side_effects(&side_effects);
         }
-        let drifted = all_diffs.iter().filter(|diff| diff.has_drifted()).count();
+        let drifted = diffs.iter().filter(|diff| diff.has_drifted()).count();
         ensure!(
             drifted == 0,
             "the store differs from the files in {}. Nothing was changed",
@@ -103,40 +95,34 @@ pub async fn run(host: &Host, session: &Session, arguments: &Arguments) -> Resul
         );
         say!(
             "The store matches the files, in {}.",
-            counted(all_diffs.len(), "role")
+            counted(diffs.len(), "role")
         );
         return Ok(());
     }
     let consent = Consent::ask(side_effects, arguments.yes)?;
-    let mut leases = EndedLeases::default();
-    for (run, diffs) in &planned {
-        let applied = run.apply(diffs, &consent).await;
-        leases.add(
-            applied.context(
-                "some roles may have been changed. Mend this, and run the command again",
-            )?,
-        );
-    }
-    let changed = all_diffs
-        .iter()
-        .filter(|diff| diff.changes_the_role())
-        .count();
+    let leases = run
+        .apply(&diffs, &consent)
+        .await
+        .context("some roles may have been changed. Mend this, and run the command again")?;
+    let changed = diffs.iter().filter(|diff| diff.changes_the_role()).count();
     say!(
         "Changed {} of {}, and revoked {}.",
         changed,
-        counted(all_diffs.len(), "role"),
+        counted(diffs.len(), "role"),
         counted(leases.revoked, "lease")
     );
     leases.check_all_revoked()
 }
 
 impl<'a> Run<'a> {
-    /// The roles that the files name, and those that their owner has made anything in.
+    /// The roles that the files name, and those that their owners have made anything in.
     async fn compare_all(&self) -> Result<Vec<RoleDiff<'a>>> {
         let owners = self.session.registry().all_owners().await?;
-        let owned = owners
-            .iter()
-            .filter(|(_, owners)| owners.contains_key(self.intent.owner));
+        let owned = owners.iter().filter(|(_, owners)| {
+            owners
+                .keys()
+                .any(|owner| self.intent.owners.contains(owner))
+        });
         let roles =
             BTreeSet::from_iter(owned.map(|(id, _)| id).chain(self.declared.keys()).cloned());
         let roles = Vec::from_iter(roles);
@@ -262,9 +248,9 @@ impl<'a> Run<'a> {
             .await?;
         let meanwhile = diffs
             .iter()
-            .map(|diff| (&diff.id, &diff.owned_meanwhile))
+            .map(|diff| (&diff.id, &diff.owners_meanwhile))
             .collect();
-        registry.set_owned(self.intent.owner, &meanwhile).await?;
+        registry.set_owned(&meanwhile).await?;
 
         let mut leases = self
             .prune(diffs.iter().filter(|diff| diff.removes_first()))
@@ -280,9 +266,9 @@ impl<'a> Run<'a> {
 
         let in_the_end = diffs
             .iter()
-            .map(|diff| (&diff.id, &diff.new_owned))
+            .map(|diff| (&diff.id, &diff.new_owners))
             .collect();
-        registry.set_owned(self.intent.owner, &in_the_end).await?;
+        registry.set_owned(&in_the_end).await?;
         Ok(leases)
     }
 
@@ -328,10 +314,10 @@ fn show(diff: &RoleDiff<'_>) {
     }
 }
 
-fn explain_what_stays(diffs: &[&RoleDiff<'_>]) {
+fn explain_what_stays(diffs: &[RoleDiff<'_>]) {
     if diffs.iter().any(|diff| diff.has_strange_parts()) {
         note!(
-            "A line with ! stays, even with --prune. Put it into a file, or take it away with `source grants remove` or --adopt --prune."
+            "A line with ! stays, even with --prune. Put it into a file, or take it away: a path or a workload with `source grants remove` or --adopt --prune, and the rest with `bao`."
         );
     }
     let unowned = diffs.iter().filter(|diff| diff.names_unowned()).count();

@@ -1,7 +1,7 @@
-//! Compares one role in the store with what one owner's files say of it. Nothing here reads or writes the store.
+//! Compares one role in the store with what the files say of it. Nothing here reads or writes the store.
 //!
 //! An owner *owns* what its file named before the store had it, and what it names that another owner owns. The rest was
-//! made by hand or by another tool. Only what the owner alone owns is ever pruned.
+//! made by hand or by another tool. Only what the owner alone owns is ever pruned. The owners of one command count as one.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +11,11 @@ use cloudtaser_registry::{Owned, Owners, RoleId, Stage, Withdrawal, Withdrawn};
 use cloudtaser_store::{Demands, Grant, Removal, RoleAccess, TOKEN_PERIOD_SECONDS};
 
 use super::file::DeclaredRole;
+use super::ownership::{share_out, together};
 
 #[derive(Clone, Copy)]
 pub struct Intent<'a> {
-    pub owner: &'a Label,
+    pub owners: &'a BTreeSet<Label>,
     pub prunes: bool,
     /// Whether the owner takes over all that has no owner in the roles that its files name.
     pub adopts: bool,
@@ -42,10 +43,12 @@ pub struct RoleDiff<'a> {
     /// A command was stopped, and the Ports still refuse something that the file grants.
     has_row_to_settle: bool,
     prunes: bool,
-    pub old_owned: Owned,
+    has_new_owners: bool,
     /// This is recorded before the store is changed, so that a stopped run has made nothing without an owner.
-    pub owned_meanwhile: Owned,
-    pub new_owned: Owned,
+    pub owners_meanwhile: Owners,
+    pub new_owners: Owners,
+    /// What the files have dropped and another owner keeps, as lines.
+    kept_by_others: Vec<String>,
     pub withdrawals: Vec<Withdrawal>,
 }
 
@@ -73,11 +76,14 @@ impl<'a> RoleDiff<'a> {
     ) -> Result<Self> {
         let StoredRole {
             access,
-            mut owners,
+            owners,
             withdrawals,
         } = stored;
+        let (old_owners, owners): (Owners, Owners) = owners
+            .into_iter()
+            .partition(|(owner, _)| intent.owners.contains(owner));
         let access = access.unwrap_or_default();
-        let old_owned = owners.remove(intent.owner).unwrap_or_default();
+        let old_owned = together(&old_owners);
         let wanted = declared.cloned().unwrap_or_default();
         let adopts = intent.adopts && declared.is_some();
         check_owners_agree(&id, &wanted, &owners)?;
@@ -129,6 +135,11 @@ impl<'a> RoleDiff<'a> {
         if demands != wanted.demands && owners.is_empty() {
             strange_settings.push(format!("only if {demands}"));
         }
+        strange_settings.extend(access.extras.iter().cloned());
+        if token_period.is_none() && ![0, TOKEN_PERIOD_SECONDS].contains(&access.token_period) {
+            strange_settings.push(format!("token period: {} s", access.token_period));
+        }
+        strange_settings.extend(crossed_pairs(&wanted, &owners));
 
         let mut new_owned = Owned {
             workloads: workloads.owned.clone(),
@@ -153,6 +164,7 @@ impl<'a> RoleDiff<'a> {
         if wanted.token_period.is_none() && token_period.is_some() {
             owned_meanwhile.token_period = Some(access.token_period);
         }
+        let new_owners = share_out(&new_owned, &wanted.by_owner, &old_owners);
         Ok(Self {
             id,
             declared,
@@ -167,9 +179,12 @@ impl<'a> RoleDiff<'a> {
             token_period,
             strange_settings,
             prunes: intent.prunes,
-            old_owned,
-            owned_meanwhile,
-            new_owned,
+            has_new_owners: new_owners
+                .iter()
+                .any(|(owner, new)| *new != old_owners.get(owner).cloned().unwrap_or_default()),
+            owners_meanwhile: share_out(&owned_meanwhile, &wanted.by_owner, &old_owners),
+            new_owners,
+            kept_by_others: kept_by_others(&old_owned, &wanted, &owners),
             withdrawals,
         })
     }
@@ -218,7 +233,7 @@ impl<'a> RoleDiff<'a> {
     }
 
     pub fn has_work(&self) -> bool {
-        self.changes_the_role() || self.new_owned != self.old_owned
+        self.changes_the_role() || self.has_new_owners
     }
 
     pub fn changes_the_role(&self) -> bool {
@@ -278,7 +293,10 @@ impl<'a> RoleDiff<'a> {
                     .map(|item| format!("- {noun} {item}{stale_note}")),
             );
         }
-        if self.demands != self.old_demands {
+        lines.extend(self.kept_by_others.iter().cloned());
+        if self.workloads.stored.is_empty() && self.demands != self.old_demands {
+            lines.push(format!("+ only if: {}", self.demands));
+        } else if self.demands != self.old_demands {
             lines.push(format!(
                 "~ only if: {} (was: {})",
                 or_always(&self.demands),
@@ -442,6 +460,35 @@ fn check_owners_agree(id: &RoleId, wanted: &DeclaredRole, others: &Owners) -> Re
         );
     }
     Ok(())
+}
+
+/// Where owners share a role, a workload of the files also gets the paths that another owner gives to others.
+fn crossed_pairs(wanted: &DeclaredRole, others: &Owners) -> Vec<String> {
+    let named_paths = wanted.path_texts();
+    let all_others = together(others);
+    let mut pairs = Vec::new();
+    for workload in wanted.workloads() {
+        let is_given = |path: &String| {
+            let mut owners = others.values();
+            owners.any(|owned| owned.workloads.contains(&workload) && owned.paths.contains(path))
+        };
+        let unnamed = all_others.paths.difference(&named_paths);
+        for path in unnamed.filter(|path| !is_given(path)) {
+            pairs.push(format!("{workload} reads {path}, since it shares the role"));
+        }
+    }
+    pairs
+}
+
+fn kept_by_others(old_owned: &Owned, wanted: &DeclaredRole, others: &Owners) -> Vec<String> {
+    let dropped = &old_owned.paths - &wanted.path_texts();
+    let mut lines = Vec::new();
+    for (other, owned) in others {
+        for path in dropped.intersection(&owned.paths) {
+            lines.push(format!("= path {path}  (stays for the owner {other})"));
+        }
+    }
+    lines
 }
 
 fn stands_in_the_way(row: &Withdrawal, wanted: &DeclaredRole, new_demands: &Demands) -> bool {

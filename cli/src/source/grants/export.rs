@@ -69,6 +69,11 @@ fn to_entry(role: &RoleAccess, names_cluster: bool) -> Result<Entry> {
         "it has a policy that another tool wrote"
     );
     ensure!(role.denied_paths.is_empty(), "it denies paths");
+    ensure!(
+        role.extras.is_empty(),
+        "it also has {}",
+        role.extras.join("; ")
+    );
     ensure!(!role.paths.is_empty(), "it has no path");
     let images = role
         .demands

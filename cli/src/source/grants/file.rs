@@ -1,4 +1,4 @@
-//! A grants file, and the roles that the files of one owner describe together.
+//! A grants file, and the roles that the files of one command describe together.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use cloudtaser_host::files;
 use cloudtaser_protocol::{Grantees, Label, PathPattern, RoleName};
-use cloudtaser_registry::RoleId;
+use cloudtaser_registry::{Owned, Owners, RoleId};
 use cloudtaser_store::Demands;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
@@ -45,7 +45,7 @@ pub struct Entry {
     pub token_period: Option<String>,
 }
 
-/// A role as one owner's files describe it.
+/// A role as the files describe it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DeclaredRole {
     pub grantees: Vec<Grantees>,
@@ -54,17 +54,24 @@ pub struct DeclaredRole {
     pub token_period: Option<u64>,
     /// `FILE:LINE` of its first grant.
     pub place: String,
+    /// What each owner's files say of it.
+    pub by_owner: Owners,
 }
 
 pub type DeclaredRoles = BTreeMap<RoleId, DeclaredRole>;
 
-/// Returns each owner's roles. An owner whose files have no grant is included, so that all of its grants can be pruned.
-pub fn load(paths: &[PathBuf]) -> Result<BTreeMap<Label, DeclaredRoles>> {
+pub struct Files {
+    /// An owner whose files have no grant is included, so that all of its grants can be pruned.
+    pub owners: BTreeSet<Label>,
+    pub roles: DeclaredRoles,
+}
+
+pub fn load(paths: &[PathBuf]) -> Result<Files> {
     let mut declarations = Declarations::default();
     for path in paths {
         declarations.add_file(&files::read_text_up_to(path, MAX_BYTES)?, path)?;
     }
-    declarations.into_roles()
+    declarations.into_files()
 }
 
 impl DeclaredRole {
@@ -97,17 +104,24 @@ impl Declarations {
         Ok(())
     }
 
-    fn into_roles(self) -> Result<BTreeMap<Label, DeclaredRoles>> {
-        let mut by_owner = BTreeMap::new();
+    fn into_files(self) -> Result<Files> {
+        let owners = BTreeSet::from_iter(self.0.keys().cloned());
+        let mut parts_by_role = BTreeMap::<RoleId, BTreeMap<Label, DeclaredRole>>::new();
         for (owner, roles) in self.0 {
-            let mut joined = DeclaredRoles::new();
             for (id, parts) in roles {
-                let role = join(&id, &parts)?;
-                joined.insert(id, role);
+                let part = join(&id, &parts)?;
+                parts_by_role
+                    .entry(id)
+                    .or_default()
+                    .insert(owner.clone(), part);
             }
-            by_owner.insert(owner, joined);
         }
-        Ok(by_owner)
+        let mut roles = DeclaredRoles::new();
+        for (id, parts) in parts_by_role {
+            let role = join_owners(&id, parts)?;
+            roles.insert(id, role);
+        }
+        Ok(Files { owners, roles })
     }
 }
 
@@ -152,11 +166,42 @@ impl Entry {
                 demands: demands.clone(),
                 token_period,
                 place: place.into(),
+                by_owner: Owners::new(),
             };
             (RoleId::new(cluster, &role), declared)
         };
         Ok(self.workloads.iter().cloned().map(to_role).collect())
     }
+}
+
+/// A setting that one owner makes holds for the parts of the others too.
+pub fn join_owners(id: &RoleId, parts: BTreeMap<Label, DeclaredRole>) -> Result<DeclaredRole> {
+    let require_enforced = parts.values().any(|part| part.demands.require_enforced);
+    let mut all_images = parts.values().map(|part| &part.demands.images);
+    let images = all_images.find(|images| !images.is_empty()).cloned();
+    let token_period = parts.values().find_map(|part| part.token_period);
+
+    let mut by_owner = Owners::new();
+    let mut completed = Vec::new();
+    for (owner, mut part) in parts {
+        let named = Owned {
+            workloads: part.workloads(),
+            paths: part.path_texts(),
+            demands: part.demands.clone(),
+            token_period: part.token_period,
+        };
+        by_owner.insert(owner, named);
+        part.demands.require_enforced = require_enforced;
+        if part.demands.images.is_empty() {
+            part.demands.images = images.clone().unwrap_or_default();
+        }
+        part.token_period = part.token_period.or(token_period);
+        completed.push(part);
+    }
+    Ok(DeclaredRole {
+        by_owner,
+        ..join(id, &completed)?
+    })
 }
 
 /// All who share a role get all of it, so its grants must agree. Otherwise the file would give more than a reviewer reads.
@@ -216,7 +261,7 @@ mod tests {
     fn parse(text: &str) -> Result<DeclaredRoles> {
         let mut declarations = Declarations::default();
         declarations.add_file(text, Path::new("f"))?;
-        Ok(declarations.into_roles()?.into_values().next().unwrap())
+        Ok(declarations.into_files()?.roles)
     }
 
     fn grant(workloads: &str, path: &str, more: &str) -> String {

@@ -4,6 +4,7 @@ mod apply;
 mod diff;
 mod export;
 mod file;
+mod ownership;
 mod remove;
 mod table;
 

@@ -232,6 +232,7 @@ impl Removal {
         lost: cloudtaser_store::Removal,
     ) -> RoleAccess {
         let mut taken = before.unwrap_or_else(|| RoleAccess {
+            extras: Vec::new(),
             cluster: self.cluster.to_string(),
             role: role.to_string(),
             workloads: lost.workloads.clone(),
@@ -276,6 +277,7 @@ mod tests {
     /// `shop/web` has a role of its own, and shares the role `team` with `shop/api`.
     fn roles(workload: &str, paths: &[&str], role: Option<&str>) -> Result<Vec<String>> {
         let grant = |role: &str, workloads: &[&str], path: &str| RoleAccess {
+            extras: Vec::new(),
             cluster: "prod".into(),
             role: role.into(),
             workloads: workloads.iter().map(ToString::to_string).collect(),

@@ -81,13 +81,20 @@ pub fn csv(report: &Report, output: &mut impl Write) -> io::Result<()> {
                 role: role.to_string(),
             })
         };
+        let number = |count: u64| {
+            if row.count.last_read.is_none() && is_pattern(row) {
+                String::new()
+            } else {
+                count.to_string()
+            }
+        };
         table.write_record([
             as_text(&row.path),
             as_text(&row.cluster),
             as_text(&row.workload),
             as_text(&joined(&row.roles, " ")),
-            row.count.reads.to_string(),
-            row.count.exec_reads.to_string(),
+            number(row.count.reads),
+            number(row.count.exec_reads),
             row.count.last_read.map(to_the_second).unwrap_or_default(),
             as_text(&joined(row.roles.iter().filter(is_unused), " ")),
         ])?;
@@ -101,17 +108,13 @@ pub fn access_cells(row: &Access) -> [String; 7] {
     } else {
         joined(&row.roles, ", ")
     };
-    // A read is counted in the row of its own path and workload.
-    let is_pattern = cloudtaser_protocol::is_pattern(&row.path)
-        || row.workload.contains('*')
-        || !row.path.contains('/');
     let [reads, exec_reads, last_read] = match row.count.last_read {
         Some(time) => [
             row.count.reads.to_string(),
             row.count.exec_reads.to_string(),
             to_the_second(time),
         ],
-        None if is_pattern => ["-"; 3].map(String::from),
+        None if is_pattern(row) => ["-"; 3].map(String::from),
         None => ["0", "0", "never"].map(String::from),
     };
     [
@@ -123,6 +126,13 @@ pub fn access_cells(row: &Access) -> [String; 7] {
         exec_reads,
         last_read,
     ]
+}
+
+/// Such a row has no count, since a read is counted in the row of its own path and workload.
+fn is_pattern(row: &Access) -> bool {
+    cloudtaser_protocol::is_pattern(&row.path)
+        || row.workload.contains('*')
+        || !row.path.contains('/')
 }
 
 pub fn unused_cells(row: &UnusedGrant) -> [String; 4] {

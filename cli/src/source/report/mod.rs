@@ -9,9 +9,9 @@ use std::collections::BTreeSet;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use cloudtaser_host::files;
+use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::output::say_json;
+use cloudtaser_host::{files, note};
 use cloudtaser_protocol::text::trim;
 use cloudtaser_protocol::{Label, covers};
 use cloudtaser_store::RoleAccess;
@@ -85,6 +85,12 @@ pub async fn run(host: &Host, pod_port: Option<&PodPort>, arguments: Arguments) 
         since: arguments.since,
         until: arguments.until,
     };
+    if let (Some(since), Some(until)) = (filter.since, filter.until) {
+        ensure!(
+            since < until,
+            "--since is {since:.0}, which is not before --until, {until:.0}. Swap them"
+        );
+    }
     let mut logs = logs_to_read(&arguments.logs)?;
     if logs.is_empty() && pod_port.is_none() {
         logs.insert(own_log(host)?.path);
@@ -98,12 +104,16 @@ pub async fn run(host: &Host, pod_port: Option<&PodPort>, arguments: Arguments) 
         Some(file) => read_grants(file)?,
         None => grants_in_store(host, filter.cluster.as_ref()).await?,
     };
+    check_spelling(&grants, &filter)?;
     narrow(&mut grants, &filter);
     let mut summaries = count_logs(&logs, &filter, &mut reads)?;
     if let Some(port) = pod_port {
         summaries.extend(count_in_pods(port, &filter, &mut reads)?);
     }
     let (access, unused_grants) = rows::join(&grants, &reads, filter.path.as_deref());
+    if access.is_empty() && (filter.cluster.is_some() || filter.path.is_some()) {
+        note!("No grant and no read matches. Check the spelling of --cluster and --path.");
+    }
     let report = Report {
         format: FORMAT,
         made_at: Timestamp::now(),
@@ -133,7 +143,7 @@ fn count_logs(
     filter: &Filter,
     reads: &mut Reads,
 ) -> Result<Vec<LogSummary>> {
-    let mut summaries = Vec::new();
+    let mut summaries = Vec::<LogSummary>::new();
     for log in logs {
         let summary = reads
             .add_log(log, filter)
@@ -144,6 +154,13 @@ fn count_logs(
             "{} holds no audit record. Name a Port's audit.jsonl or its folder, unpacked",
             log.display()
         );
+        if let Some(other) = summaries.iter().find(|other| other.overlaps(&summary)) {
+            bail!(
+                "{} and {} are copies of one Port's log, so reads would count twice. Name only one",
+                other.file.display(),
+                log.display()
+            );
+        }
         summaries.push(summary);
     }
     Ok(summaries)
@@ -217,6 +234,29 @@ fn read_grants(file: &Path) -> Result<Vec<RoleAccess>> {
             file.display()
         )
     })
+}
+
+/// `bao kv` spells a path without its `data/`, and "nobody" would be the wrong answer to who can read that.
+fn check_spelling(grants: &[RoleAccess], filter: &Filter) -> Result<()> {
+    let Some(wanted) = &filter.path else {
+        return Ok(());
+    };
+    let is_granted = |wanted: &str| {
+        let mut paths = grants.iter().flat_map(|grant| &grant.paths);
+        paths.any(|path| may_overlap(wanted, path))
+    };
+    if is_granted(wanted) {
+        return Ok(());
+    }
+    for (end, _) in wanted.match_indices('/') {
+        let (mount, rest) = wanted.split_at(end);
+        let with_data = format!("{mount}/data{rest}");
+        ensure!(
+            !is_granted(&with_data),
+            "no grant names {wanted}. Use --path {with_data}"
+        );
+    }
+    Ok(())
 }
 
 fn narrow(grants: &mut Vec<RoleAccess>, filter: &Filter) {

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use cloudtaser_audit::{Event, Reader};
-use cloudtaser_protocol::{Label, covers};
+use cloudtaser_protocol::{Label, PublicKey, covers};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +48,9 @@ pub struct LogSummary {
     pub damaged_lines: u64,
     #[serde(skip)]
     pub has_any_record: bool,
+    /// The key of one of its checkpoints, which tells the Port.
+    #[serde(skip)]
+    pub signer: Option<PublicKey>,
 }
 
 /// Only what a report needs, which parses several times faster than a whole record.
@@ -105,6 +108,9 @@ impl Reads {
         {
             return;
         }
+        if summary.signer.is_none() {
+            summary.signer = cloudtaser_audit::signer_of(text);
+        }
         summary.records += 1;
         summary.first = Some(
             summary
@@ -115,7 +121,7 @@ impl Reads {
 
         let gives_values = matches!(
             line.event,
-            Event::Delivery | Event::Rotation | Event::Exec | Event::Certificate
+            Event::Delivery | Event::Rotation | Event::Exec | Event::Certificate | Event::Pull
         );
         let is_of_cluster = filter
             .cluster
@@ -149,6 +155,16 @@ impl Reads {
                 self.0.entry(read).or_default().add(count);
             }
         }
+    }
+}
+
+impl LogSummary {
+    /// Whether both are of one Port and one time.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.signer.is_some()
+            && self.signer == other.signer
+            && self.first < other.last
+            && other.first < self.last
     }
 }
 

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 
 use super::hops::{self, DeliveryPath};
-use super::{deliveries, injection, stand_ins};
+use super::{deliveries, injection, providers, stand_ins};
 use crate::checks::{Check, State, report};
 use crate::store_advice::with_next_step;
 use crate::store_options::StoreOptions;
@@ -74,6 +74,7 @@ pub async fn all_checks(cluster: &Cluster, installation: &Installation) -> Resul
     let mut checks = vec![path.operator, path.webhook, admission];
     checks.extend(path.link);
     checks.extend(hops::nodes(cluster, installation).await?);
+    checks.extend(providers::check_all(cluster, installation).await?);
     checks.extend(check_all_injected(cluster, installation, &enrolled).await?);
     checks.push(deliveries::check_pods(cluster).await?);
     checks.extend(deliveries::refused_workloads(cluster).await?);

@@ -14,6 +14,11 @@ pub fn is_injected(pod: &Pod) -> bool {
     pod.labels().contains_key(INJECTED_LABEL)
 }
 
+/// Whether it is injected, or pulls its images with a stand-in.
+pub fn is_served(pod: &Pod) -> bool {
+    is_injected(pod) || !cloudtaser_kube_api::pulls::served_to(&pod.metadata).is_empty()
+}
+
 /// The namespaces whose new pods come to the webhook.
 pub async fn enrolled_namespaces(
     cluster: &Cluster,

@@ -6,6 +6,8 @@ pub mod health;
 pub mod hops;
 pub mod injection;
 pub mod pod_cause;
+pub mod providers;
+mod pull_cause;
 pub mod stand_ins;
 pub mod start;
 pub mod why;

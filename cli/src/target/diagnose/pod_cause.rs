@@ -4,9 +4,9 @@
 //! and the wrapper's own message stands.
 
 use anyhow::{Context, Result};
-use cloudtaser_kube_api::annotations::{Enforcement, enforcement_of};
+use cloudtaser_kube_api::annotations::{Enforcement, enforcement_of, opts_in};
 use cloudtaser_kube_api::pod::why_unreadable;
-use cloudtaser_kube_api::{DEFAULT_NAMESPACE, is_enrolled};
+use cloudtaser_kube_api::{DEFAULT_NAMESPACE, is_enrolled, pulls};
 use cloudtaser_protocol::text::printable;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -15,7 +15,7 @@ use tracing::debug;
 use super::hops::{self, DeliveryPath};
 use super::start::{Start, UnfinishedContainer, first_unfinished};
 use super::wrapper_output::{FaultPlace, place_of_fault};
-use super::{injection, stand_ins};
+use super::{injection, pull_cause, stand_ins};
 use crate::checks::Check;
 use crate::target::cluster::{Cluster, Installation, OperatorNamespace};
 
@@ -31,8 +31,12 @@ pub async fn find(cluster: &Cluster, pod: &Pod) -> Result<Check> {
         namespace: pod.namespace().unwrap_or_default(),
         name: pod.name_any(),
     };
+    if let Some(cause) = pull_cause::find(cluster, examination.installation.as_ref(), pod).await {
+        return Ok(cause);
+    }
     let unserved = stand_ins::unserved_in(cluster, pod).await;
-    if !injection::is_injected(pod) || unserved.is_some() {
+    let only_pulls = !pulls::served_to(&pod.metadata).is_empty() && !opts_in(pod.annotations());
+    if !(injection::is_injected(pod) || only_pulls) || unserved.is_some() {
         if is_known_to_be_absent {
             let fix = format!("Run: {}", cluster.command("install"));
             return Ok(Check::failed(

@@ -23,6 +23,7 @@ use tracing::debug;
 
 use self::chart::{Rendered, Upgrade};
 use self::port::{PortOptions, PortUpgrade};
+pub use self::preflight::major_and_minor;
 use self::trials::Trials;
 use self::values::ValueOptions;
 use super::cluster::{Cluster, Installation, OperatorNamespace};
@@ -88,7 +89,8 @@ pub async fn run(cluster: &Cluster, mut arguments: Arguments) -> Result<()> {
         port.apply().await?;
     }
     note!("\nInstalling the release {release} in {namespace}.");
-    let pod_security = settings.agent.as_ref().map(|_| "privileged");
+    let mounts_from_nodes = settings.agent.is_some() || settings.node_service;
+    let pod_security = mounts_from_nodes.then_some("privileged");
     create_namespace(cluster, &namespace, pod_security).await?;
     upgrade.apply()?;
     let installation = Installation {

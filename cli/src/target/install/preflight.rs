@@ -217,7 +217,7 @@ fn summarise(nodes: Vec<NodeFitness>, settings: &Settings) -> Vec<Check> {
     checks
 }
 
-fn major_and_minor(version: &str) -> [u32; 2] {
+pub fn major_and_minor(version: &str) -> [u32; 2] {
     let mut numbers = version
         .split(|character: char| !character.is_ascii_digit())
         .filter_map(|number| number.parse().ok());

@@ -7,6 +7,7 @@ use cloudtaser_host::note;
 use cloudtaser_kube_api::annotations::ENROL_LABEL;
 use cloudtaser_kube_api::pod::is_ready;
 use cloudtaser_kube_api::{call, list_in_pages};
+use cloudtaser_protocol::node;
 use cloudtaser_protocol::text::{clipped, printable};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Event, Namespace, Pod};
@@ -21,6 +22,7 @@ use crate::checks::State;
 use crate::target::cluster::{Cluster, Installation, OPERATOR};
 use crate::target::diagnose::start::container_statuses;
 use crate::target::diagnose::{hops, injection};
+use crate::target::node_services;
 use crate::target::workloads::Kind;
 
 const POLL: Duration = Duration::from_secs(1);
@@ -30,6 +32,8 @@ const AGENTS: &str = "cloudtaser-ebpf";
 const ADMISSION_WAIT: Duration = Duration::from_secs(30);
 /// How long the operator may take to hear from an agent that has started.
 const AGENT_WAIT: Duration = Duration::from_secs(30);
+/// How long a DaemonSet may take to make its first pod.
+const NODE_SERVICE_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Trials<'a> {
     pub cluster: &'a Cluster,
@@ -44,7 +48,38 @@ impl Trials<'_> {
         if self.installation.settings.agent.is_some() {
             self.try_the_nodes().await?;
         }
+        if self.installation.settings.node_service {
+            self.wait_for_a_node_service().await?;
+        }
         Ok(())
+    }
+
+    /// Pods start without one, if the operator can read their images' registries. So this only warns.
+    async fn wait_for_a_node_service(&self) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            let pods = node_services::pods(self.cluster, self.installation).await?;
+            if pods.iter().any(is_ready) {
+                return Ok(());
+            }
+            let has_failed =
+                |pod: &Pod| container_statuses(pod).any(|status| status.restart_count > 0);
+            let is_hopeless = pods.iter().all(has_failed) && started.elapsed() > NODE_SERVICE_WAIT;
+            if is_hopeless || Instant::now() > self.deadline {
+                let mut why = pods.iter().find_map(node_services::last_words);
+                if why.is_none() {
+                    why = self.why_no_pod_is_made(node::SERVICE).await;
+                }
+                note!(
+                    "Warning: no node service runs, so entrypoints are read from image registries, and no stand-in serves a pull. {}\n\
+                     Mend that as docs/reference/node-service.md says, or run: {}",
+                    printable(&clipped(&why.unwrap_or_default(), 600)),
+                    self.cluster.command("install --set node.enabled=false")
+                );
+                return Ok(());
+            }
+            sleep(POLL).await;
+        }
     }
 
     async fn wait_for_the_operator(&self) -> Result<()> {
@@ -158,7 +193,7 @@ impl Trials<'_> {
     async fn no_agent_error(&self, finding: &str, agents: Vec<AgentPod>) -> Error {
         let mut detail = agents.into_iter().find_map(|agent| agent.last_message);
         if detail.is_none() {
-            detail = self.why_no_agent_pod_is_made().await;
+            detail = self.why_no_pod_is_made(AGENTS).await;
         }
         let detail = match detail {
             Some(words) => format!("\n{}", printable(&clipped(&words, 600))),
@@ -206,10 +241,11 @@ impl Trials<'_> {
     }
 
     /// The DaemonSet's Events name a cause such as the namespace's Pod Security level.
-    async fn why_no_agent_pod_is_made(&self) -> Option<String> {
+    async fn why_no_pod_is_made(&self, daemon_set: &str) -> Option<String> {
         let events = self.cluster.api_in::<Event>(&self.installation.namespace);
-        let refusals = ListParams::default()
-            .fields(&format!("reason=FailedCreate,involvedObject.name={AGENTS}"));
+        let refusals = ListParams::default().fields(&format!(
+            "reason=FailedCreate,involvedObject.name={daemon_set}"
+        ));
         match list_in_pages(&events, refusals, |event| event.message).await {
             Ok(messages) => messages
                 .into_iter()
@@ -217,7 +253,7 @@ impl Trials<'_> {
             Err(error) => {
                 debug!(
                     status = error.status,
-                    "cannot list the Events of the agents' DaemonSet"
+                    "cannot list the Events of a DaemonSet"
                 );
                 None
             }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use cloudtaser_host::output::say_json;
 use cloudtaser_host::{note, say};
 use cloudtaser_kube_api::annotations::opts_in;
-use cloudtaser_kube_api::{call, secret_references};
+use cloudtaser_kube_api::{call, pulls, secret_references};
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
@@ -82,7 +82,9 @@ async fn guard_exists(cluster: &Cluster) -> Result<bool> {
 }
 
 fn name_if_it_is_served(workload: &Workload, stand_ins: &BTreeSet<String>) -> Option<String> {
-    let mut secrets = secret_references::in_pod(&workload.pod).into_iter();
+    let mut secrets = secret_references::in_pod(&workload.pod)
+        .into_iter()
+        .chain(pulls::secrets_named_in(&workload.pod));
     let has_a_stand_in =
         secrets.any(|name| stand_ins.contains(&format!("{}/{name}", workload.namespace)));
     if opts_in(&workload.annotations) || has_a_stand_in {

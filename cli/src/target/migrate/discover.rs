@@ -12,8 +12,8 @@ use cloudtaser_protocol::{Label, SecretPath};
 use tracing::debug;
 
 use super::namespace_plan::{self, obstacle};
-use super::references::{self, KubeletSecret};
-use super::{planner, readers};
+use super::pull_secrets::PullSecrets;
+use super::{planner, readers, references};
 use crate::plan::{self, Obstacle, Plan, file_argument};
 use crate::store_options;
 use crate::target::cluster::{Cluster, Installation, OperatorNamespace, is_never_injected};
@@ -55,11 +55,13 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     };
     // A plan can be made before CloudTaser is installed, and by someone who may only read one namespace.
     let mut operator_namespace = DEFAULT_NAMESPACE.to_owned();
+    let mut pull_secrets = PullSecrets::default();
     if let Ok(Some(installation)) = cluster
         .find_installation(&OperatorNamespace::default())
         .await
     {
         name_the_cluster(cluster, &installation, &mut plan).await?;
+        pull_secrets = PullSecrets::for_nodes_of(cluster, &installation).await;
         operator_namespace = installation.namespace;
     } else {
         note!("No installation of CloudTaser is seen, so the plan names no cluster.");
@@ -74,10 +76,19 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
                     .push(obstacle(workload, "its namespace is never injected".into()));
             }
         } else {
-            namespace_plan::add(cluster, &namespace, workloads, &path_prefix, &mut plan).await?;
+            namespace_plan::add(
+                cluster,
+                &namespace,
+                workloads,
+                &path_prefix,
+                &mut pull_secrets,
+                &mut plan,
+            )
+            .await?;
         }
     }
-    add_kubelet_secrets(&mut plan, found.kubelet_secrets);
+    pull_secrets.join_equal_ones(&mut plan, &path_prefix);
+    add_drivers_secrets(&mut plan, found.drivers_secrets);
     if let Err(error) = add_readers(cluster, &mut plan).await {
         note!(
             "Which Secrets must stay is not known: {}",
@@ -136,16 +147,16 @@ fn choose_path_prefix(given: Option<&str>, cluster: Option<&Label>) -> Result<St
 struct Uses {
     /// The workloads that have something to move, by namespace.
     workloads: BTreeMap<Label, Vec<Workload>>,
-    /// Each with its namespace.
-    kubelet_secrets: BTreeSet<(Label, KubeletSecret)>,
+    /// Those of storage drivers, each with its namespace.
+    drivers_secrets: BTreeSet<(Label, String)>,
 }
 
 async fn find_uses(cluster: &Cluster, namespace: Option<&Label>) -> Result<Uses> {
     let mut uses = Uses::default();
     // Only the workloads that have something to move stay in memory.
     let keep = |workload: Workload| {
-        for secret in references::secrets_for_the_kubelet(&workload.pod) {
-            uses.kubelet_secrets
+        for secret in references::storage_drivers_secrets(&workload.pod) {
+            uses.drivers_secrets
                 .insert((workload.namespace.clone(), secret));
         }
         if planner::has_something_to_move(&workload) {
@@ -164,8 +175,9 @@ async fn find_uses(cluster: &Cluster, namespace: Option<&Label>) -> Result<Uses>
 }
 
 /// One that containers use too gets its stand-in all the same.
-fn add_kubelet_secrets(plan: &mut Plan, secrets: BTreeSet<(Label, KubeletSecret)>) {
-    for (namespace, KubeletSecret { name, reason }) in secrets {
+fn add_drivers_secrets(plan: &mut Plan, secrets: BTreeSet<(Label, String)>) {
+    let reason = "the kubelet gives it to a storage driver";
+    for (namespace, name) in secrets {
         let mut planned = plan.secrets.iter_mut();
         match planned.find(|secret| secret.namespace == namespace && secret.name == name) {
             Some(secret) => _ = secret.must_stay.insert(reason.into()),

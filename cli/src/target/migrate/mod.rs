@@ -17,6 +17,7 @@ mod outcome;
 mod patch;
 mod planner;
 pub mod protect;
+mod pull_secrets;
 mod readers;
 mod references;
 mod rollout;

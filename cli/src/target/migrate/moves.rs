@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::note;
 use cloudtaser_kube_api::annotations::opts_in;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
-use cloudtaser_kube_api::{call, is_enrolled, secret_references};
+use cloudtaser_kube_api::{call, is_enrolled};
 use cloudtaser_protocol::Label;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{PodSpec, Secret};
 use kube::ResourceExt;
 use tracing::debug;
 
@@ -104,7 +104,7 @@ impl Finder<'_> {
         }
         let as_entry = |workload: Workload| {
             let mut entry = planner::plan_entry(&workload, &Change::default());
-            entry.secrets = references::secrets_for_containers(&workload.pod);
+            entry.secrets = self.secrets_in(&workload.pod);
             Some(entry)
         };
         for live in workloads::list(&self.cluster.client, Some(self.namespace), as_entry).await? {
@@ -231,11 +231,20 @@ impl Finder<'_> {
 
     async fn secrets_in_pods(&self, workload: &Workload) -> Result<BTreeSet<String>> {
         let pods = rollout::live_pods(self.cluster, workload).await?;
-        let names = pods
-            .iter()
-            .flat_map(|pod| &pod.spec)
-            .flat_map(secret_references::in_pod);
-        Ok(names.into_iter().map(String::from).collect())
+        let specs = pods.iter().flat_map(|pod| &pod.spec);
+        Ok(specs.flat_map(|spec| self.secrets_in(spec)).collect())
+    }
+
+    /// A pull secret only counts if the plan moves it as one.
+    fn secrets_in(&self, pod: &PodSpec) -> BTreeSet<String> {
+        let mut names = references::pull_secrets(pod);
+        names.retain(|name| {
+            self.secrets
+                .get(&format!("{}/{name}", self.namespace))
+                .is_some_and(|secret| secret.pull_secret)
+        });
+        names.extend(references::secrets_for_containers(pod));
+        names
     }
 
     /// Returns `None` if the move is unfinished, as when Git has patched the workload, or a run was killed.

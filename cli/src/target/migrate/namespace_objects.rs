@@ -56,6 +56,7 @@ impl NamespaceObjects {
         let mut config_map_names = BTreeSet::new();
         for workload in workloads {
             secret_names.extend(references::secrets_for_containers(&workload.pod));
+            secret_names.extend(references::pull_secrets(&workload.pod));
             config_map_names.extend(references::config_maps(&workload.pod));
         }
         let as_entry = |secret: Secret| {
@@ -189,6 +190,7 @@ fn plan_entry(secret: &Secret, namespace: &Label, path_prefix: &str) -> Result<p
         revision: secret.resource_version(),
         keys,
         binary_keys,
+        pull_secret: false,
         has_stand_in: false,
         allow_in_arguments: BTreeSet::new(),
         written_by,

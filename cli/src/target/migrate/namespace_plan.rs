@@ -10,6 +10,7 @@ use cloudtaser_protocol::Label;
 use super::change::Change;
 use super::namespace_objects::NamespaceObjects;
 use super::planner::{self, Patched};
+use super::pull_secrets::PullSecrets;
 use super::{copiers, helm_releases, references, stand_in_uses, stand_ins};
 use crate::plan::{self, Obstacle, Plan};
 use crate::target::cluster::Cluster;
@@ -20,6 +21,7 @@ pub async fn add(
     namespace: &Label,
     mut workloads: Vec<Workload>,
     path_prefix: &str,
+    pull_secrets: &mut PullSecrets,
     plan: &mut Plan,
 ) -> Result<()> {
     let client = &cluster.client;
@@ -36,6 +38,15 @@ pub async fn add(
     let mut objects = NamespaceObjects::load(client, namespace, &workloads, path_prefix).await?;
     copiers::convert(client, namespace, &mut objects.secrets).await?;
     let existing = stand_ins::list(cluster, namespace.as_str()).await?;
+    pull_secrets
+        .choose(
+            cluster,
+            namespace,
+            &workloads,
+            &existing,
+            &mut objects.secrets,
+        )
+        .await?;
     let mut secrets = choose_secrets(namespace, &workloads, &objects, &existing, plan);
     helm_releases::note_survivors(client, namespace, &revisions, &mut secrets).await?;
 
@@ -156,6 +167,14 @@ fn add_workload(
     for used in stand_in_uses::uses_in(&workload.pod) {
         if secrets.contains_key(&used.secret) {
             entry.uses.push(used.describe());
+        }
+    }
+    for name in references::pull_secrets(&workload.pod) {
+        if secrets.get(&name).is_some_and(|secret| secret.pull_secret) {
+            entry
+                .uses
+                .push(format!("the kubelet pulls its images with {name}"));
+            entry.secrets.insert(name);
         }
     }
     if !entry.secrets.is_empty() || !entry.store_fields.is_empty() {

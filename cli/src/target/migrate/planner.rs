@@ -17,9 +17,11 @@ const MANAGING_TOOLS: [(&str, &str); 3] = [
     ("Helm", "meta.helm.sh/"),
 ];
 
-/// Whether the workload gets a value from a Secret or from another injector.
+/// Whether the workload gets a value or an image with a Secret, or from another injector.
 pub fn has_something_to_move(workload: &Workload) -> bool {
-    !references::secrets_for_containers(&workload.pod).is_empty() || uses_another_injector(workload)
+    !references::secrets_for_containers(&workload.pod).is_empty()
+        || !references::pull_secrets(&workload.pod).is_empty()
+        || uses_another_injector(workload)
 }
 
 pub fn uses_another_injector(workload: &Workload) -> bool {
@@ -77,15 +79,11 @@ pub fn plan_entry(workload: &Workload, change: &Change) -> plan::Workload {
             .or_default()
             .insert(origin.field.clone());
     }
-    let service_account = match workload.pod.service_account_name.as_deref() {
-        None | Some("") => "default",
-        Some(name) => name,
-    };
     plan::Workload {
         namespace: workload.namespace.clone(),
         kind: workload.kind.name().into(),
         name: workload.name(),
-        service_account: service_account.into(),
+        service_account: workload.service_account().into(),
         note: if change.annotations.is_empty() {
             None
         } else {

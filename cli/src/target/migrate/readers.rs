@@ -200,6 +200,8 @@ struct Reference {
     /// `None` stands for any namespace.
     namespace: Option<String>,
     name: String,
+    /// It ends up in pods' `imagePullSecrets`, where a stand-in serves.
+    is_for_pulls: bool,
 }
 
 impl Reference {
@@ -208,7 +210,7 @@ impl Reference {
             .namespace
             .as_ref()
             .is_none_or(|namespace| namespace == secret.namespace.as_str());
-        namespace_fits && self.name == secret.name
+        namespace_fits && self.name == secret.name && !(self.is_for_pulls && secret.pull_secret)
     }
 }
 
@@ -216,12 +218,14 @@ impl Reference {
 #[derive(Clone, Copy)]
 struct Scope<'a> {
     names_a_secret: bool,
+    is_for_pulls: bool,
     namespace: Option<&'a str>,
 }
 
 fn references_in(object: &DynamicObject) -> Vec<Reference> {
     let scope = Scope {
         names_a_secret: false,
+        is_for_pulls: false,
         namespace: object.metadata.namespace.as_deref(),
     };
     let mut found = Vec::new();
@@ -236,10 +240,12 @@ fn collect_references(value: &Value, scope: Scope<'_>, found: &mut Vec<Reference
             Some((namespace, name)) => Reference {
                 namespace: Some(namespace.into()),
                 name: name.into(),
+                is_for_pulls: scope.is_for_pulls,
             },
             None => Reference {
                 namespace: scope.namespace.map(Into::into),
                 name: text.clone(),
+                is_for_pulls: scope.is_for_pulls,
             },
         }),
         Value::Array(items) => {
@@ -260,6 +266,7 @@ fn collect_references(value: &Value, scope: Scope<'_>, found: &mut Vec<Reference
                     field,
                     Scope {
                         names_a_secret,
+                        is_for_pulls: scope.is_for_pulls || name == "imagepullsecrets",
                         namespace,
                     },
                     found,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use cloudtaser_kube_api::pod::containers;
-use cloudtaser_kube_api::secret_references;
+use cloudtaser_kube_api::{pulls, secret_references};
 use k8s_openapi::api::core::v1::{EnvFromSource, EnvVarSource, KeyToPath, PodSpec, Volume};
 use serde_json::json;
 
@@ -13,13 +13,6 @@ const DRIVER_SECRET_POINTERS: [&str; 3] = [
     "/nodePublishSecretRef/name",
     "/secretName",
 ];
-
-/// A Secret that has to stay, since the kubelet itself reads it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct KubeletSecret {
-    pub name: String,
-    pub reason: &'static str,
-}
 
 /// One Secret in a volume.
 pub struct VolumeSecret<'a> {
@@ -39,26 +32,20 @@ pub fn secrets_for_containers(pod: &PodSpec) -> BTreeSet<String> {
         .collect()
 }
 
-pub fn secrets_for_the_kubelet(pod: &PodSpec) -> Vec<KubeletSecret> {
-    let mut secrets = Vec::new();
-    for reference in pod.image_pull_secrets.iter().flatten() {
-        secrets.push(KubeletSecret {
-            name: reference.name.clone(),
-            reason: "the kubelet pulls images with it",
-        });
-    }
-    for name in pod
-        .volumes
+pub fn pull_secrets(pod: &PodSpec) -> BTreeSet<String> {
+    let names = pulls::secrets_named_in(pod);
+    names
+        .filter(|name| !name.is_empty())
+        .map(String::from)
+        .collect()
+}
+
+/// These have to stay, since the kubelet itself reads them.
+pub fn storage_drivers_secrets(pod: &PodSpec) -> impl Iterator<Item = String> {
+    pod.volumes
         .iter()
         .flatten()
         .filter_map(storage_drivers_secret)
-    {
-        secrets.push(KubeletSecret {
-            name,
-            reason: "the kubelet gives it to a storage driver",
-        });
-    }
-    secrets
 }
 
 /// The names of the ConfigMaps that set variables.
@@ -144,9 +131,7 @@ mod tests {
             Vec::from_iter(secrets_for_containers(&pod)),
             ["env", "plain", "projected"]
         );
-        let of_the_kubelet = secrets_for_the_kubelet(&pod)
-            .into_iter()
-            .map(|secret| secret.name);
-        assert_eq!(Vec::from_iter(of_the_kubelet), ["pull", "driver"]);
+        assert_eq!(Vec::from_iter(pull_secrets(&pod)), ["pull"]);
+        assert_eq!(Vec::from_iter(storage_drivers_secrets(&pod)), ["driver"]);
     }
 }

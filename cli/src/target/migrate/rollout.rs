@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use cloudtaser_host::note;
 use cloudtaser_kube_api::annotations::opts_in;
 use cloudtaser_kube_api::pod::{controller_of, is_ready};
-use cloudtaser_kube_api::{call, list_in_pages};
+use cloudtaser_kube_api::{call, list_in_pages, pulls};
 use cloudtaser_protocol::text::printable;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams, PostParams};
@@ -51,6 +51,10 @@ pub enum Edit<'a> {
 /// For a workload that has moved already. Returns `None` if it does not work.
 pub async fn proof_of(cluster: &Cluster, workload: &Workload) -> Result<Option<Proof>> {
     let mut pods = live_pods(cluster, workload).await?;
+    let only_pulls = |pod: &Pod| injection::is_served(pod) && !injection::is_injected(pod);
+    if pods.iter().any(|pod| only_pulls(pod) && is_ready(pod)) {
+        return Ok(Some(Proof::PodStarted));
+    }
     pods.retain(injection::is_injected);
     let deliveries = Vec::from_iter(pods.iter().map(Delivery::of));
     if deliveries
@@ -73,7 +77,7 @@ pub struct Rollout<'a> {
     /// The workload as it was before the patch.
     pub workload: &'a Workload,
     pub edit: Edit<'a>,
-    /// The new pods are to get a wrapper.
+    /// The new pods are to get a wrapper, or their images with a stand-in.
     pub injects: bool,
     pub pace: &'a Pace,
 }
@@ -199,10 +203,13 @@ impl Rollout<'_> {
         let mut unfinished = None;
         for pod in pods {
             ensure!(
-                injection::is_injected(pod) || !self.injects,
+                injection::is_served(pod) || !self.injects,
                 "its pod {} was not injected",
                 pod.name_any()
             );
+            if is_refused_its_image(pod) {
+                bail!(self.explain(pod).await);
+            }
             match first_unfinished(&self.cluster.client, pod).await {
                 Ok(None) => {}
                 Ok(Some(container)) if is_broken(&container.start) => {
@@ -383,6 +390,12 @@ impl Rollout<'_> {
 /// For [`Edit::Restart`]. It differs from any earlier restart's.
 pub fn restart_time() -> String {
     format!("{:.3}", jiff::Timestamp::now())
+}
+
+fn is_refused_its_image(pod: &Pod) -> bool {
+    let condition = pulls::first_without_image(pod)
+        .and_then(|container| pulls::condition_of(pod, &container.name));
+    condition.is_some_and(|condition| condition.reason.as_deref() == Some(pulls::REFUSED))
 }
 
 fn is_broken(start: &Start) -> bool {

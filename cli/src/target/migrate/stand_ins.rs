@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use cloudtaser_kube_api::annotations::STAND_INS;
 use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::stand_in::{CloudTaserSecret, MIGRATED};
+use cloudtaser_protocol::node::PULL_STAND_INS;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
@@ -93,10 +94,17 @@ pub async fn remove(cluster: &Cluster, namespace: &str, names: &BTreeSet<String>
                 namespace,
                 "the operator has not updated the namespace, so this command does"
             );
-            let mut metadata = json!({ "annotations": { STAND_INS: others.join(",") } });
+            let for_pulls = live
+                .annotations()
+                .get(PULL_STAND_INS)
+                .into_iter()
+                .flat_map(|list| list.split(','));
+            let for_pulls =
+                Vec::from_iter(for_pulls.filter(|name| !names.contains(*name))).join(",");
+            let for_pulls = Some(for_pulls).filter(|list| !list.is_empty());
+            let mut metadata = json!({ "annotations": { STAND_INS: others.join(","), PULL_STAND_INS: for_pulls } });
             if others.is_empty() {
-                metadata =
-                    json!({ "annotations": { STAND_INS: null }, "labels": { STAND_INS: null } });
+                metadata = json!({ "annotations": { STAND_INS: null, PULL_STAND_INS: null }, "labels": { STAND_INS: null } });
             }
             let patch = Patch::Merge(json!({ "metadata": metadata }));
             call(namespaces.patch_metadata(namespace, &PatchParams::default(), &patch))

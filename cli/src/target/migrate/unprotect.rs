@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use cloudtaser_host::output::{counted, say_json};
 use cloudtaser_host::{daemon, files, note};
 use cloudtaser_kube_api::stand_in::{CloudTaserSecret, StandIn};
-use cloudtaser_kube_api::{call, secret_references};
+use cloudtaser_kube_api::{call, pulls, secret_references};
 use cloudtaser_protocol::text::{printable, shell_word};
 use cloudtaser_protocol::{Label, SecretPath};
 use futures::FutureExt;
@@ -256,8 +256,9 @@ async fn go_back(
     };
     let keep_if_affected = |workload: Workload| {
         let is_affected = secret_references::in_pod(&workload.pod)
-            .iter()
-            .any(|name| outcome.deleted.contains(*name));
+            .into_iter()
+            .chain(pulls::secrets_named_in(&workload.pod))
+            .any(|name| outcome.deleted.contains(name));
         if is_affected { Some(workload) } else { None }
     };
     let affected = workloads::list(&cluster.client, Some(namespace), keep_if_affected).await?;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use cloudtaser_kube_api::stand_in::CloudTaserSecret;
 use cloudtaser_kube_api::{call, list_in_pages};
 use cloudtaser_protocol::Label;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, Secret};
@@ -115,16 +116,12 @@ async fn secrets_that_no_pod_uses<'a>(
 /// The Secrets that a live pod names, and those that a pod template names and that have no stand-in.
 async fn names_needed_by_pods(cluster: &Cluster, namespace: &Label) -> Result<BTreeSet<String>> {
     let stand_ins = stand_ins::list(cluster, namespace.as_str()).await?;
-    let of_workload = |workload: Workload| {
-        Some(names_in(&workload.pod, |name| {
-            !stand_ins.contains_key(name)
-        }))
-    };
+    let of_workload = |workload: Workload| Some(names_in(&workload.pod, &stand_ins));
     let of_pod = |pod: Pod| {
         if pod.metadata.deletion_timestamp.is_some() {
             return None;
         }
-        Some(names_in(pod.spec.as_ref()?, |_| true))
+        Some(names_in(pod.spec.as_ref()?, &BTreeMap::new()))
     };
     let in_templates = workloads::list(&cluster.client, Some(namespace), of_workload).await?;
     let pods = cluster.api_in(namespace.as_str());
@@ -132,13 +129,20 @@ async fn names_needed_by_pods(cluster: &Cluster, namespace: &Label) -> Result<BT
     Ok(in_templates.into_iter().chain(in_pods).flatten().collect())
 }
 
-fn names_in(pod: &PodSpec, containers_need: impl Fn(&String) -> bool) -> BTreeSet<String> {
+/// Without those that a stand-in would serve.
+fn names_in(pod: &PodSpec, stand_ins: &BTreeMap<String, CloudTaserSecret>) -> BTreeSet<String> {
     let mut names = references::secrets_for_containers(pod);
-    names.retain(containers_need);
+    names.retain(|name| !stand_ins.contains_key(name));
+    let is_unserved = |name: &String| {
+        !stand_ins
+            .get(name)
+            .is_some_and(|stand_in| stand_in.spec.is_for_pulls())
+    };
     names.extend(
-        references::secrets_for_the_kubelet(pod)
+        references::pull_secrets(pod)
             .into_iter()
-            .map(|secret| secret.name),
+            .filter(is_unserved),
     );
+    names.extend(references::storage_drivers_secrets(pod));
     names
 }

@@ -56,11 +56,10 @@ async fn list_idle(
             "/status/active",
         ]
         .iter()
-        .any(|count| {
-            workload
-                .field(count)
-                .as_i64()
-                .is_some_and(|count| count > 0)
+        .any(|name| {
+            // A CronJob lists its running Jobs, where the others have a count.
+            let running = workload.field(name);
+            running.as_i64() > Some(0) || running.as_array().is_some_and(|jobs| !jobs.is_empty())
         });
         let is_listed = listed.contains(&(workload.namespace.to_string(), name_of(&workload)));
         if workload.kind == Kind::Pod || has_pods || is_listed {

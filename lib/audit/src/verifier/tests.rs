@@ -100,10 +100,39 @@ fn alter(line: &mut String) {
     *line = line.replace("shop", "shoe");
 }
 
+fn unlink(line: &mut String) {
+    *line = line.replace(r#""prev":""#, r#""prev":"0"#);
+}
+
+#[test]
+fn the_hint_to_go_on_leads_past_the_finding_or_is_absent() {
+    let log = Log::of_writes(&[1; 6]);
+    log.edit(|lines| lines.insert(4, lines[1].clone()));
+    let from = |from| {
+        verify(
+            &log.files.path,
+            &Expectations {
+                from,
+                ..log.expectations()
+            },
+        )
+        .unwrap()
+    };
+    assert_eq!(from(log.verify().resume_from).finding, None);
+    assert_eq!(from(Some(99)).resume_from, None);
+}
+
 #[test]
 fn each_kind_of_tampering_is_named() {
     type Edit = fn(&mut Vec<String>);
-    let cases: [(Edit, &str, &str); 10] = [
+    let cases: [(Edit, &str, &str); 13] = [
+        (|lines| unlink(&mut lines[2]), "record 3 (", "was changed"),
+        (|lines| unlink(&mut lines[3]), "record 4 (", "was changed"),
+        (
+            |lines| lines.insert(0, r#"{"time":"2999-01-01T00:00:00Z"}"#.into()),
+            "an unchained record is dated after",
+            "",
+        ),
         (|lines| alter(&mut lines[0]), "record 1 (", "was changed"),
         (|lines| alter(&mut lines[2]), "record 3 (", "was changed"),
         (|lines| alter(&mut lines[3]), "record 4 (", "was changed"),

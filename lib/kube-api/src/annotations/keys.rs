@@ -27,6 +27,8 @@ pub const CHECK: &str = "cloudtaser.io/check";
 /// stand-ins, the operator sets it as a label, which brings its pods to admission, and lists their names in it as an
 /// annotation, for the API server's own check.
 pub const STAND_INS: &str = "cloudtaser.io/stand-ins";
+/// The value of that label where all of a namespace's stand-ins are for pulls. Otherwise it is `true`.
+pub const ONLY_FOR_PULLS: &str = "pull";
 
 /// The label that admission puts on a pod.
 pub const INJECTED_LABEL: &str = "cloudtaser.io/injected";

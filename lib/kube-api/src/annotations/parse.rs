@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_protocol::launch::{self, Rotation};
+use cloudtaser_protocol::node::PULL_STAND_INS;
 use cloudtaser_protocol::text::trim;
 use cloudtaser_protocol::{FileMapping, Invalid, Mapping, RoleName, SecretPath, signals};
 
@@ -84,7 +85,7 @@ impl Annotations {
             }
             EBPF => self.enforcement = Some(Enforcement::parse(value)?),
             // Admission writes these, so any value will do.
-            CHECK | CLUSTER_KEY | REISSUE | STAND_INS => {}
+            CHECK | CLUSTER_KEY | PULL_STAND_INS | REISSUE | STAND_INS => {}
             _ => self.set_scoped(key, value)?,
         }
         Ok(())

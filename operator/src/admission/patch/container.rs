@@ -139,6 +139,8 @@ fn optional_settings(target: &Target<'_>, wrapping: &Wrapping, pod: &PodPlan) ->
     }
     if let Some(signal) = wrapping.stop_signal {
         settings.push(setting(launch::STOP_SIGNAL, &signal.to_string()));
+    } else if wrapping.stop_signal_from_node {
+        settings.push(setting(launch::STOP_SIGNAL, launch::STOP_SIGNAL_FROM_IMAGE));
     }
     // An init step's files would otherwise outlast it by the pod's whole life.
     let has_files = !target.plan.folders.is_empty() || !mounts.is_empty();

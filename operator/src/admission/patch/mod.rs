@@ -3,7 +3,7 @@
 //! The patch adds only what is missing, so the API server can call admission again after other webhooks have run.
 
 mod affinity;
-mod builder;
+pub mod builder;
 mod capabilities;
 mod container;
 mod hooks;

@@ -46,11 +46,13 @@ pub enum ContainerList {
 pub struct Wrapping {
     /// The app's program and its arguments.
     pub command: Vec<String>,
-    /// `command` lacks the image's entrypoint, which the node's agent tells the wrapper at its start.
+    /// `command` lacks the image's entrypoint, which the node tells the wrapper at its start.
     pub entrypoint_from_node: bool,
     /// The image with the digest whose entrypoint is in `command`.
     pub pinned_image: Option<String>,
     pub stop_signal: Option<i32>,
+    /// Though the container has its own `command`, the node service is asked for the image's stop signal.
+    pub stop_signal_from_node: bool,
     pub references: References,
     /// The words of `command` that may refer to a stand-in's value, by their places.
     pub argument_templates: BTreeMap<usize, String>,
@@ -63,6 +65,7 @@ pub enum ImageFacts {
     /// The container's own `command` replaces the image's.
     NotNeeded,
     LeftToTheNode,
+    StopSignalLeftToTheNode,
     Inspected(Inspected),
     /// The container has its own `command`, so only this matters. An image need not name one.
     StopSignal(Option<i32>),
@@ -128,6 +131,7 @@ impl<'a> Target<'a> {
         let container = self.container;
         let command = app_command(container, &image);
         let entrypoint_from_node = matches!(image, ImageFacts::LeftToTheNode);
+        let stop_signal_from_node = matches!(image, ImageFacts::StopSignalLeftToTheNode);
         ensure!(
             entrypoint_from_node || !command.is_empty(),
             "its image has neither ENTRYPOINT nor CMD. Set the container's `command`"
@@ -136,7 +140,9 @@ impl<'a> Target<'a> {
         let mut pinned_image = None;
         let mut stop_signal_of_image = None;
         match image {
-            ImageFacts::NotNeeded | ImageFacts::LeftToTheNode => {}
+            ImageFacts::NotNeeded
+            | ImageFacts::LeftToTheNode
+            | ImageFacts::StopSignalLeftToTheNode => {}
             ImageFacts::Inspected(image) => {
                 pinned_image = Some(image.pinned);
                 stop_signal_of_image = image.stop_signal;
@@ -157,6 +163,7 @@ impl<'a> Target<'a> {
             command,
             entrypoint_from_node,
             pinned_image,
+            stop_signal_from_node,
             stop_signal: own_stop_signal(container).or(stop_signal_of_image),
             references: References::find(container, &self.plan.selection)?,
             start_deadline,

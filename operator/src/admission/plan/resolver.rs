@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use cloudtaser_broker::NodeServices;
 use cloudtaser_kube_api::config::ConfigSpec;
 use cloudtaser_kube_api::pod::{containers, uses_cluster_dns};
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
@@ -31,14 +32,21 @@ pub struct Resolver {
     cluster: Cluster,
     images: Images,
     settings: Arc<Settings>,
+    node_services: Arc<NodeServices>,
 }
 
 impl Resolver {
-    pub fn new(cluster: Cluster, images: Images, settings: Arc<Settings>) -> Self {
+    pub fn new(
+        cluster: Cluster,
+        images: Images,
+        settings: Arc<Settings>,
+        node_services: Arc<NodeServices>,
+    ) -> Self {
         Self {
             cluster,
             images,
             settings,
+            node_services,
         }
     }
 
@@ -190,6 +198,17 @@ impl Resolver {
                 ImageFacts::NotNeeded
             } else {
                 ImageFacts::LeftToTheNode
+            });
+        }
+        if !platform::asks_for_a_node_without_daemon_sets(spec)
+            && self.node_services.can_run().await
+        {
+            return Ok(if !has_command {
+                ImageFacts::LeftToTheNode
+            } else if target.needs_stop_signal_of_image(pod_plan) {
+                ImageFacts::StopSignalLeftToTheNode
+            } else {
+                ImageFacts::NotNeeded
             });
         }
         if !has_command {

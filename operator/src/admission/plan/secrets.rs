@@ -68,7 +68,6 @@ impl Plan {
                 return Ok(plan);
             }
         }
-        plan.stand_ins.warn_about_pull_secrets(spec, warnings);
         let empty_config = ConfigSpec::default();
         let config = match &choice {
             ConfigChoice::Found(config) => config,

@@ -109,3 +109,14 @@ fn describe(requirements: &[NodeSelectorRequirement]) -> String {
     }
     described.join(" and ")
 }
+
+/// Fargate's own webhook, which is called before ours, names its scheduler. A virtual node has a taint.
+pub fn asks_for_a_node_without_daemon_sets(spec: &PodSpec) -> bool {
+    let mut tolerated = spec
+        .tolerations
+        .iter()
+        .flatten()
+        .filter_map(|toleration| toleration.key.as_deref());
+    spec.scheduler_name.as_deref() == Some("fargate-scheduler")
+        || tolerated.any(|key| key == "virtual-kubelet.io/provider")
+}

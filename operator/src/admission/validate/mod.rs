@@ -10,8 +10,8 @@ mod template;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
-use cloudtaser_kube_api::annotations::STAND_INS;
+use anyhow::{Context, Result, bail, ensure};
+use cloudtaser_kube_api::annotations::{ONLY_FOR_PULLS, STAND_INS};
 use cloudtaser_kube_api::config::CloudTaserConfig;
 use cloudtaser_kube_api::enrols;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
@@ -165,15 +165,38 @@ impl Validator {
         let stand_in: CloudTaserSecret = read_as(&request.object)?;
         stand_in.check()?;
         let labels = self.cluster.namespace_labels(namespace).await?;
-        if !enrols(&labels) {
+        let is_for_pulls = stand_in.spec.is_for_pulls();
+        if is_for_pulls {
+            self.check_can_serve_pulls(&request.name)?;
+        } else if !enrols(&labels) {
             warnings.push(stand_ins::not_enrolled(namespace));
         }
-        if !request.dry_run && !labels.contains_key(STAND_INS) {
-            let labelling = stand_ins::label_namespace(self.cluster.api(), namespace);
+        let value = if is_for_pulls { ONLY_FOR_PULLS } else { "true" };
+        let is_labelled = labels
+            .get(STAND_INS)
+            .is_some_and(|present| is_for_pulls || present == value);
+        if !request.dry_run && !is_labelled {
+            let labelling = stand_ins::label_namespace(self.cluster.api(), namespace, value);
             labelling
                 .await
                 .context("cannot label the namespace as one with stand-ins")?;
         }
+        Ok(())
+    }
+
+    fn check_can_serve_pulls(&self, name: &String) -> Result<()> {
+        ensure!(
+            !self.settings.wrapper.pull_secrets.contains(name),
+            "{name} is in the chart's imagePullSecrets, and CloudTaser's own images must not need a stand-in. Use another name"
+        );
+        ensure!(
+            self.settings.direct_store().is_none(),
+            "spec.type: in direct mode no stand-in serves a pull. Use a pull secret"
+        );
+        ensure!(
+            self.settings.node_service,
+            "spec.type: pulls need the node service. Set the chart's node.enabled=true, or use a pull secret"
+        );
         Ok(())
     }
 

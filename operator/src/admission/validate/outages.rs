@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use cloudtaser_kube_api::annotations::{Enforcement, enforcement_of};
 use cloudtaser_kube_api::pod::is_ready;
+use cloudtaser_kube_api::pulls;
 use cloudtaser_protocol::Refusal;
 use kube::ResourceExt;
 use tokio::sync::watch;
@@ -24,7 +25,8 @@ impl Outages {
             return Ok(());
         };
         let is_serving = is_ready(&pod) && pod.metadata.deletion_timestamp.is_none();
-        if !is_injected(&pod) || !is_serving {
+        let needs_a_port = is_injected(&pod) || !pulls::served_to(&pod.metadata).is_empty();
+        if !needs_a_port || !is_serving {
             return Ok(());
         }
         if let Some(outage) = self.current(enforcement_of(pod.annotations())).await? {

@@ -55,19 +55,25 @@ impl Caller {
     }
 
     pub fn at(broker: SocketAddr, cluster: PublicKey, app: &App) -> Result<Self, Refusal> {
+        let request = VouchRequest {
+            pod_token: Some(app.token.clone().into()),
+            container: CONTAINER.into(),
+            ..VouchRequest::default()
+        };
+        let mut caller = Self::asking(broker, cluster, request)?;
+        caller.request.paths = vec![app.paths.clone()];
+        Ok(caller)
+    }
+
+    pub fn asking(
+        broker: SocketAddr,
+        cluster: PublicKey,
+        asked: VouchRequest,
+    ) -> Result<Self, Refusal> {
         let (key, socket) = (SecretKey::generate(), TcpStream::connect(broker).unwrap());
         socket.set_nodelay(true).unwrap();
         let mut pipe = secure(socket, &key, cluster, Alpn::Broker);
-        let pod_token = Some(app.token.clone().into());
-        frame::write(
-            &mut pipe,
-            &VouchRequest {
-                pod_token: pod_token.clone(),
-                container: CONTAINER.into(),
-                ..VouchRequest::default()
-            },
-        )
-        .unwrap();
+        frame::write(&mut pipe, &asked).unwrap();
         let reply: VouchReply = frame::read(&mut pipe, MAX_REPLY_FRAME).unwrap();
         let Vouched {
             voucher, port_key, ..
@@ -78,8 +84,8 @@ impl Caller {
         };
         let request = FetchRequest {
             voucher,
-            pod_token,
-            paths: vec![app.paths.clone()],
+            pod_token: asked.pod_token,
+            for_pod_token: asked.pull.and_then(|pull| pull.pod_token),
             ..FetchRequest::default()
         };
         Ok(Self {
@@ -110,6 +116,16 @@ impl Caller {
             wire::fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
             wire::fetch_reply::Outcome::Refusal(refusal) => Err(refusal),
             wire::fetch_reply::Outcome::Notice(_) => Ok(wire::Delivery::default()),
+            wire::fetch_reply::Outcome::PullReply(reply) => Ok(wire::Delivery {
+                variables: Vec::from_iter(reply.credentials.into_iter().map(|credential| {
+                    wire::Variable {
+                        name: credential.pattern,
+                        value: credential.username,
+                        ..wire::Variable::default()
+                    }
+                })),
+                ..wire::Delivery::default()
+            }),
             wire::fetch_reply::Outcome::CallReply(reply) => Ok(wire::Delivery {
                 variables: vec![wire::Variable {
                     value: reply.data,

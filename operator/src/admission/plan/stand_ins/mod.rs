@@ -105,18 +105,6 @@ impl PodStandIns {
         })
     }
 
-    /// The kubelet itself reads a pull secret, so no wrapper could serve that.
-    pub fn warn_about_pull_secrets(&self, spec: &PodSpec, warnings: &mut Vec<String>) {
-        for secret in spec.image_pull_secrets.iter().flatten() {
-            if self.checked.contains_key(&secret.name) {
-                warnings.push(format!(
-                    "the stand-in {} does not serve imagePullSecrets, which need the Secret.",
-                    secret.name
-                ));
-            }
-        }
-    }
-
     fn first_used_by<'a>(&self, spec: &'a PodSpec, container: &'a Container) -> Option<&'a str> {
         let mut names = secret_references::in_container(spec, container).into_iter();
         names.find(|name| self.checked.contains_key(*name))

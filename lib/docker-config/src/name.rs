@@ -4,7 +4,7 @@
 //! address, and does not know `registry-1.docker.io` as Docker Hub. Its regular expression also keeps about 15 MiB of
 //! the operator's 128 MiB for good, and about 6 MiB more for each further thread that uses it.
 
-use anyhow::{Result, ensure};
+use cloudtaser_protocol::Invalid;
 
 pub const DOCKER_HUB: &str = "docker.io";
 const MAX_NAME_BYTES: usize = 512;
@@ -20,7 +20,7 @@ pub struct ImageName {
 
 impl ImageName {
     /// Parses `[HOST/]REPOSITORY[:TAG][@DIGEST]`.
-    pub fn parse(image: &str) -> Result<Self> {
+    pub fn parse(image: &str) -> Result<Self, Invalid> {
         let (before_digest, digest) = match image.split_once('@') {
             Some((before, digest)) => (before, Some(digest)),
             None => (image, None),
@@ -41,7 +41,9 @@ impl ImageName {
             && repository.split('/').all(is_path_segment)
             && is_path_segment(tag)
             && digest.is_none_or(is_digest);
-        ensure!(is_valid, "that is not a valid image name");
+        if !is_valid {
+            return Err(Invalid("that is not a valid image name".into()));
+        }
 
         let repository = if registry == DOCKER_HUB && !repository.contains('/') {
             format!("library/{repository}")
@@ -56,13 +58,18 @@ impl ImageName {
         })
     }
 
+    /// Whether the two differ at most in tag and digest.
+    pub fn has_repository_of(&self, other: &Self) -> bool {
+        self.registry == other.registry && self.repository == other.repository
+    }
+
     /// The digest, or else the tag.
     pub fn reference(&self) -> &str {
         self.digest.as_deref().unwrap_or(&self.tag)
     }
 }
 
-pub fn canonical_host(host: &str) -> &str {
+fn canonical_host(host: &str) -> &str {
     match host {
         "index.docker.io" | "registry-1.docker.io" => DOCKER_HUB,
         other => other,

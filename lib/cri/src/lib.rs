@@ -5,12 +5,11 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use cloudtaser_control::Image;
+use anyhow::{Context, Result, anyhow, ensure};
 use cloudtaser_protocol::text::root_cause;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::{Channel, Endpoint, Uri};
 use tonic::{Code, Response, Status};
 
@@ -27,6 +26,9 @@ mod cri {
 const DEADLINE: Duration = Duration::from_secs(8);
 /// The kubelet has the same limit.
 const MAX_REPLY_BYTES: usize = 16 << 20;
+/// A wrapper can ask before the runtime has noted that its container runs, so the runtime is asked again for this long.
+const MAX_RUNTIME_LAG: Duration = Duration::from_secs(3);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
 
 // The kubelet gives each container these labels.
 pub const POD_UID_LABEL: &str = "io.kubernetes.pod.uid";
@@ -36,6 +38,15 @@ pub const CONTAINER_NAME_LABEL: &str = "io.kubernetes.container.name";
 
 pub struct Runtime {
     socket: PathBuf,
+}
+
+/// A container's image, as the node pulled it.
+pub struct Image {
+    /// Each is `REPOSITORY@sha256:…`.
+    pub digests: Vec<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub stop_signal: String,
 }
 
 impl Runtime {
@@ -52,7 +63,43 @@ impl Runtime {
         Ok(format!("{} {}", reply.runtime_name, reply.runtime_version))
     }
 
-    pub async fn running_container(&self, pod_uid: &str, name: &str) -> Result<Option<Container>> {
+    pub async fn wait_for_container(&self, pod_uid: &str, name: &str) -> Result<Container> {
+        let deadline = Instant::now() + MAX_RUNTIME_LAG;
+        let mut pause = FIRST_PAUSE;
+        loop {
+            if let Some(container) = self.running_container(pod_uid, name).await? {
+                return Ok(container);
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "the node's runtime does not run that container"
+            );
+            tracing::debug!(
+                ?pause,
+                "the runtime does not list the container as running yet"
+            );
+            sleep(pause).await;
+            pause *= 2;
+        }
+    }
+
+    /// The kubelet makes a pod's sandbox before it pulls the pod's images, and gives it the pod's annotations.
+    pub async fn pod_annotation(&self, pod_uid: &str, key: &str) -> Result<Option<String>> {
+        let request = cri::ListPodSandboxRequest {
+            filter: Some(cri::PodSandboxFilter {
+                label_selector: BTreeMap::from([(POD_UID_LABEL.into(), pod_uid.into())]),
+            }),
+        };
+        let reply = self
+            .call(|channel| async move { runtime_service(channel).list_pod_sandbox(request).await })
+            .await?;
+        Ok(reply
+            .items
+            .into_iter()
+            .find_map(|mut sandbox| sandbox.annotations.remove(key)))
+    }
+
+    async fn running_container(&self, pod_uid: &str, name: &str) -> Result<Option<Container>> {
         let filter = cri::ContainerFilter {
             id: String::new(),
             label_selector: BTreeMap::from([
@@ -109,7 +156,7 @@ impl Runtime {
         Ok(reply.containers)
     }
 
-    /// Each call has a connection of its own, so the agent holds nothing that a restart of the runtime would break.
+    /// Each call has a connection of its own, so nothing is held that a restart of the runtime would break.
     async fn call<Reply, Call>(&self, send: impl FnOnce(Channel) -> Call) -> Result<Reply>
     where
         Call: Future<Output = Result<Response<Reply>, Status>>,

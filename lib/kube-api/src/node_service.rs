@@ -1,0 +1,58 @@
+//! What a node service has announced. The broker keeps it in two conditions of that service's pod, where each of its
+//! replicas and the CLI find it.
+
+use cloudtaser_protocol::PublicKey;
+use cloudtaser_protocol::node::SERVICE;
+use cloudtaser_protocol::wire::Announcement;
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+
+const KEY: &str = "node.cloudtaser.io/Key";
+const PROVIDER: &str = "node.cloudtaser.io/CredentialProvider";
+
+/// The kubelet's settings for our credential provider, as they lie on the node. It reads them only when it starts.
+pub struct ProviderSettings {
+    pub registries: Vec<String>,
+    pub written_at: Timestamp,
+}
+
+pub fn label_selector() -> String {
+    format!("app.kubernetes.io/name={SERVICE}")
+}
+
+pub fn conditions(key: PublicKey, announcement: &Announcement) -> Vec<Value> {
+    let is_set_up = !announcement.registries.is_empty();
+    vec![
+        json!({ "type": KEY, "status": "True", "message": key, "lastTransitionTime": Time(Timestamp::now()) }),
+        json!({
+            "type": PROVIDER,
+            "status": if is_set_up { "True" } else { "False" },
+            "message": announcement.registries.join(" "),
+            "lastTransitionTime": Time(Timestamp::from_second(announcement.set_up_at).unwrap_or_default()),
+        }),
+    ]
+}
+
+pub fn key_of(pod: &Pod) -> Option<PublicKey> {
+    true_condition(pod, KEY)?.message.as_ref()?.parse().ok()
+}
+
+pub fn provider_settings_of(pod: &Pod) -> Option<ProviderSettings> {
+    let condition = true_condition(pod, PROVIDER)?;
+    Some(ProviderSettings {
+        registries: condition
+            .message
+            .as_ref()?
+            .split(' ')
+            .map(String::from)
+            .collect(),
+        written_at: condition.last_transition_time.as_ref()?.0,
+    })
+}
+
+fn true_condition<'a>(pod: &'a Pod, name: &str) -> Option<&'a PodCondition> {
+    let mut conditions = pod.status.as_ref()?.conditions.iter().flatten();
+    conditions.find(|condition| condition.type_ == name && condition.status == "True")
+}

@@ -17,15 +17,17 @@ NODE_AGENT = "cloudtaser-node-agent"
 TOOLS = ["openssl", "kubernetes", "helm", "helm3", "openbao", "vault", "tini", "postgresql", "runtimes", "musl"]
 TOOLS += ["node", "runtime", "promtool", "skopeo", "busybox", "servers", "qemu", "guest"]
 TOOLS += ["opentofu", "qemu-user", "qemu-arm64", "arm64-guest"]
+TOOLS += ["minio", "garage", "s3-clients", "boto3"]
 
 RIG = {"kubernetes", "helm", "openbao", STATIC_WRAPPER}
 RIG |= {"cloudtaser-rig", "cloudtaser-cli", "cloudtaser-port", "cloudtaser-relay", "cloudtaser-operator"}
 LAB = RIG | {"node", "runtime", "skopeo", "tini", "busybox", "cloudtaser-images", DIRECT_WRAPPER}
-LAB |= {"cloudtaser-node-service"}
+LAB |= {"cloudtaser-node-service", "cloudtaser-s3-proxy"}
 GUEST = LAB | {"qemu", "guest", "cloudtaser-release", NODE_AGENT}
 
 BY_PROGRAM = {"black_box": RIG, "node": LAB, "agent": GUEST, "guest": GUEST, "trial": LAB | {NODE_AGENT}}
 BY_PROGRAM["arm64"] = RIG | {"qemu-user", "qemu-arm64", "arm64-guest", "busybox"}
+BY_PROGRAM["agent"] = GUEST | {"minio"}
 # In place of the program's entry.
 BY_MODULE = {
     ("black_box", "chart"): {"kubernetes", "helm", "cloudtaser-rig"},
@@ -42,13 +44,18 @@ BY_SIGN = {
     "runtimes": r'"(node|java)"',
     "musl": r'"musl"',
     "opentofu": r"\btofu\b",
+    "minio": r"\bMinio\b|\bstart_minio\b",
+    "garage": r"\bGarage\b",
+    "s3-clients": r"\brclone\b",
+    "boto3": r"\bpython-with-boto3\b",
+    "cloudtaser-s3-proxy": r"\bS3Proxy\b",
     "cloudtaser-release": r"\bcloudtaser-release\b",
     DIRECT_WRAPPER: r"\bis_direct\b(?!: false)|wrapper-direct",
 }
 # A sign of these counts only for the module's tests that need root, which it takes to fetch Debian's packages,
 ONLY_WITH_ROOT = {"promtool", "servers"}
 # and of these only for those that need --full.
-ONLY_WITH_FULL = {"runtimes", "musl", "opentofu"}
+ONLY_WITH_FULL = {"runtimes", "musl", "opentofu", "garage"}
 
 
 def needs_full(test: Test) -> bool:

@@ -52,13 +52,14 @@ fn run(
         cases
     };
     if print_tools {
+        let for_cases = [
+            (Case::Enforcement, cases::GUEST_TOOLS),
+            (Case::S3, cases::s3::TOOLS),
+        ];
+        let needed = for_cases.iter().filter(|(case, _)| cases.contains(case));
         say!(
             "kubernetes helm openbao {}",
-            if cases.contains(&Case::Enforcement) {
-                cases::GUEST_TOOLS
-            } else {
-                ""
-            }
+            Vec::from_iter(needed.map(|(_, tools)| *tools)).join(" ")
         );
         return Ok(ExitCode::SUCCESS);
     }

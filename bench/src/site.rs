@@ -49,7 +49,7 @@ pub struct Site<'a> {
     pub port: Daemon,
     pub relay: RelayHost,
     pub store: Store,
-    eu: EuHost,
+    pub eu: EuHost,
     /// As a pod reaches it.
     store_address: SocketAddr,
     folder: PathBuf,

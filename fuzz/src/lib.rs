@@ -9,6 +9,7 @@ mod kernel;
 mod names;
 mod pod;
 mod references;
+mod s3;
 mod stand_ins;
 mod store;
 mod templates;
@@ -18,7 +19,7 @@ mod wire;
 pub type Target = fn(&[u8]) -> usize;
 
 /// Each has a folder of that name in `seeds/`.
-pub const TARGETS: [(&str, Target); 12] = [
+pub const TARGETS: [(&str, Target); 13] = [
     ("audit-file", audit_file::run),
     ("containers", containers::run),
     ("credentials", credentials::run),
@@ -27,6 +28,7 @@ pub const TARGETS: [(&str, Target); 12] = [
     ("names", names::run),
     ("pod", pod::run),
     ("references", references::run),
+    ("s3", s3::run),
     ("stand-ins", stand_ins::run),
     ("store", store::run),
     ("templates", templates::run),

@@ -20,6 +20,8 @@ pub struct Settings {
     pub broker_port: u16,
     certificate_lifetime: String,
     pub wrapper: Wrapper,
+    #[serde(default)]
+    pub s3_proxy: S3Proxy,
     pub registries: Registries,
     /// Whether the chart has the node service's DaemonSet.
     #[serde(default)]
@@ -53,6 +55,15 @@ pub struct Wrapper {
     pub pull_secrets: Vec<String>,
     /// Each is `os/architecture`.
     pub platforms: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct S3Proxy {
+    pub image: String,
+    pub pull_policy: String,
+    /// Of a sidecar.
+    pub resources: serde_json::Value,
 }
 
 /// How the operator reaches image registries. Every field has a default, because Helm drops a value that is set to

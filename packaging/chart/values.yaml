@@ -69,6 +69,16 @@ wrapper:
     pullPolicy: IfNotPresent
   platforms: [linux/amd64]
 
+s3Proxy:
+  image:
+    repository: localhost/cloudtaser/s3-proxy
+    tag: ""
+    pullPolicy: IfNotPresent
+  # Of a sidecar.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
+
 networkPolicy:
   enabled: true
   # For UDP and TCP. Add a proxy's port here too.

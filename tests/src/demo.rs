@@ -1,4 +1,4 @@
-//! `scripts/demo`: one secret, from a real store to one command.
+//! `scripts/demo`: one secret from a real store, or the S3 proxy, for one command.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -6,6 +6,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 use std::thread;
 
@@ -15,6 +16,7 @@ use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, random_bytes, text};
 use cloudtaser_rig::kubernetes::Kubernetes;
 use cloudtaser_rig::operator::DEFAULT_NAMESPACE;
 use cloudtaser_rig::process::{TOOLS_VARIABLE, static_wrapper, tethered};
+use cloudtaser_rig::s3::{Backend, Minio, S3Proxy};
 use cloudtaser_rig::shell::{narrate, start_narrating};
 use cloudtaser_rig::store::{Storage, Store};
 use cloudtaser_rig::system::{Plan, System};
@@ -27,12 +29,19 @@ use signal_hook::iterator::Signals;
 /// In a KV v1 mount, which keeps every digit of a number. KV v2 rounds integers past 2^53.
 const PATH: &str = "kv/shop/db";
 const WORKLOAD: &str = "shop/web";
+const S3_PATHS: [&str; 2] = ["kv/shop/s3", "transit/keys/shop"];
+
+/// The command, and the daemons that run for it.
+type Prepared = (Command, Option<(S3Proxy, Backend)>);
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// A JSON object to store as the secret [default: a made-up one]
     #[arg(long, value_name = "FILE.json")]
     secrets: Option<PathBuf>,
+    /// In place of a secret: start MinIO and the S3 proxy, with a bucket `demo`. Give this option first
+    #[arg(long, requires = "command", conflicts_with = "secrets")]
+    s3: bool,
     /// What to run with the secret's fields in its environment [default: print them]
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -48,33 +57,31 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         .tempdir()?;
     set_child_subreaper(Some(getpid()))?;
     start_narrating();
-    let started = start(folder.path(), &secret);
-    if let Some(signal) = signals.pending().find(|signal| *signal != SIGCHLD) {
-        return Ok(128 + signal as u8);
-    }
-    let (system, settings) = started?;
-
     let command = if arguments.command.is_empty() {
         print_fields(&fields)
     } else {
         arguments.command
     };
-    narrate(
-        "4. The wrapper fetches the secret through broker, relay and Port, and starts the command.",
-    );
-    let mut wrapper = tethered(static_wrapper()?)?
-        .arg("--")
-        .args(command)
-        .envs(settings)
-        .env_remove(TOOLS_VARIABLE)
-        .spawn()?;
+    let started = link(folder.path()).and_then(|system| {
+        let prepared = if arguments.s3 {
+            with_s3_proxy(&system, folder.path(), command)
+        } else {
+            with_secret(&system, &secret, command)
+        };
+        Ok((prepared?, system))
+    });
+    if let Some(signal) = signals.pending().find(|signal| *signal != SIGCHLD) {
+        return Ok(128 + signal as u8);
+    }
+    let ((mut command, for_s3), system) = started?;
+    let mut child = command.env_remove(TOOLS_VARIABLE).spawn()?;
     let on_terminal = File::open("/dev/tty")
         .is_ok_and(|tty| rustix::termios::tcgetpgrp(tty) == Ok(rustix::process::getpgrp()));
     let status = loop {
-        if let Some(status) = wrapper.try_wait()? {
+        if let Some(status) = child.try_wait()? {
             break status;
         }
-        // A terminal sends its own Ctrl-C to the wrapper too.
+        // A terminal sends its own Ctrl-C to the child too.
         let ours = |signal: &i32| {
             *signal != SIGCHLD && !(on_terminal && [SIGINT, SIGQUIT].contains(signal))
         };
@@ -83,7 +90,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             .filter(ours)
             .filter_map(Signal::from_named_raw)
         {
-            kill_process(Pid::from_child(&wrapper), signal)?;
+            kill_process(Pid::from_child(&child), signal)?;
         }
     };
 
@@ -91,11 +98,11 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         .eu
         .audit()?
         .iter()
-        .rfind(|record| record["event"] == "delivery")
+        .rfind(|record| record["event"] == "delivery" || record["event"] == "transit")
     {
         narrate(&format!("5. The Port's audit record:\n  {record}"));
     }
-    drop(system);
+    drop((for_s3, system));
     end_orphans()?;
     Ok(status
         .code()
@@ -115,8 +122,7 @@ fn end_orphans() -> Result<()> {
     }
 }
 
-/// Returns the system, and the wrapper's settings.
-fn start(folder: &Path, secret: &str) -> Result<(System, Vec<(String, String)>)> {
+fn link(folder: &Path) -> Result<System> {
     narrate("1. Starting OpenBao with TLS, etcd and the Kubernetes API server, on loopback.");
     let (store, kubernetes) = thread::scope(|scope| {
         let store = scope.spawn(|| Store::start(&folder.join("store"), Storage::Memory));
@@ -135,8 +141,11 @@ fn start(folder: &Path, secret: &str) -> Result<(System, Vec<(String, String)>)>
         operator_namespace: DEFAULT_NAMESPACE,
         store_variables: &[],
     };
-    let system = System::set_up(store, &kubernetes, &plan)?;
+    System::set_up(store, &kubernetes, &plan)
+}
 
+fn with_secret(system: &System, secret: &str, words: Vec<OsString>) -> Result<Prepared> {
+    let kubernetes = &system.operator.kubernetes;
     narrate(&format!(
         "3. Storing the secret at {PATH}, and making a pod of {WORKLOAD} that may read it."
     ));
@@ -148,7 +157,51 @@ fn start(folder: &Path, secret: &str) -> Result<(System, Vec<(String, String)>)>
         &kubernetes.pod_token(&pod, POD_TOKEN_AUDIENCE)?,
         PATH,
     )?;
-    Ok((system, settings))
+    narrate(
+        "4. The wrapper fetches the secret through broker, relay and Port, and starts the command.",
+    );
+    let mut command = tethered(static_wrapper()?)?;
+    command.arg("--").args(words).envs(settings);
+    Ok((command, None))
+}
+
+fn with_s3_proxy(system: &System, folder: &Path, words: Vec<OsString>) -> Result<Prepared> {
+    narrate(
+        "3. Starting MinIO with the bucket `demo`, and granting its credentials and a Transit key.",
+    );
+    let backend = Minio::start(&folder.join("minio"), &["demo"])?;
+    system
+        .store
+        .admin("POST", "sys/mounts/transit", json!({ "type": "transit" }))?;
+    system.store.put(S3_PATHS[0], backend.credentials())?;
+    system
+        .eu
+        .grant(&format!("demo {WORKLOAD} {}", S3_PATHS.join(" ")))?;
+
+    narrate(
+        "4. The proxy gets both through broker, relay and Port. The command gets AWS_ENDPOINT_URL.",
+    );
+    let proxy = S3Proxy::start(
+        &S3Proxy::host(
+            &folder.join("proxy"),
+            &system.operator,
+            WORKLOAD,
+            &backend,
+            S3_PATHS,
+        )?,
+        "",
+    )?;
+    let (program, arguments) = words.split_first().context("there is no command")?;
+    let mut command = tethered(program)?;
+    command
+        .args(arguments)
+        .envs(proxy.variables())
+        .envs(backend.variables());
+    // These would lead an SDK to the caller's own account.
+    for name in ["AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_SESSION_TOKEN"] {
+        command.env_remove(name);
+    }
+    Ok((command, Some((proxy, backend))))
 }
 
 /// Returns the object's text, and its fields' names.

@@ -11,6 +11,7 @@ pub mod manual;
 pub mod operator;
 pub mod postgresql;
 pub mod process;
+pub mod s3;
 pub mod shell;
 pub mod store;
 pub mod system;

@@ -8,6 +8,7 @@ mod far;
 mod growth;
 mod one_pod;
 mod relay;
+pub mod s3;
 mod watchers;
 
 use anyhow::Result;
@@ -46,6 +47,8 @@ pub enum Case {
     Growth,
     /// A report over a million audit records, beside a script
     Report,
+    /// The S3 proxy, beside MinIO directly and rclone
+    S3,
 }
 
 impl Case {
@@ -69,6 +72,7 @@ impl Case {
             Self::Enforcement => enforcement::measure(cluster),
             Self::Growth => growth::measure(cluster),
             Self::Report => audit_log::measure(cluster),
+            Self::S3 => s3::measure(cluster),
         }
     }
 }

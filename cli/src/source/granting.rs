@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use cloudtaser_host::note;
 use cloudtaser_protocol::call::Operation;
 use cloudtaser_protocol::text::{printable, shell_word};
+use cloudtaser_protocol::transit::operation_paths;
 use cloudtaser_protocol::{PathPattern, RoleName, Workload, is_pattern};
 use cloudtaser_registry::{RoleId, SharedGrant, Stage, Withdrawal, Withdrawn, with_lock};
 use cloudtaser_store::{
@@ -14,6 +15,7 @@ use tracing::debug;
 
 use super::access::{Session, say_waiting_for_lock};
 use super::login_method::LoginMethod;
+use super::transit_keys;
 use crate::concurrently::concurrently;
 use crate::confirm::confirmed;
 
@@ -139,12 +141,18 @@ pub async fn check_mount(session: &Session, path: &PathPattern) -> Result<Option
                     "So it is only granted for reading. If it is a PKI role, grant it again once its engine is mounted."
                 );
             }
+            if operation_paths(path.as_str()).is_some() {
+                note!(
+                    "So it is only granted for reading. If it is a Transit key, run `bao secrets enable transit`, and grant it again."
+                );
+            }
             return Ok(None);
         }
         Err(error) => return Err(error.into()),
     };
     match mount.kind_of(path.as_str()) {
         Ok(PathKind::Certificate(_)) => check_role_gives_no_leases(session, &mount, path).await?,
+        Ok(PathKind::TransitKey) => transit_keys::check(session, path).await?,
         Ok(_) => {}
         Err(ReadError::Unusable { cause, next_step }) => {
             bail!("{path} was not granted: {cause}.\n  {next_step}")
@@ -271,6 +279,9 @@ async fn apply_and_record(
     grants: &[Grant<'_>],
     plans: &[GrantPlan],
 ) -> Result<()> {
+    for path in grants.iter().flat_map(|grant| grant.paths) {
+        transit_keys::make_if_missing(session, path).await?;
+    }
     let registry = session.registry();
     let roles = Vec::from_iter(
         grants

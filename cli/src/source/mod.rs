@@ -25,6 +25,7 @@ mod report;
 mod restore;
 mod status;
 mod teardown;
+mod transit_keys;
 mod unit;
 mod withdraw;
 mod write_chart;

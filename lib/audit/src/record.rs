@@ -26,6 +26,8 @@ pub enum Event {
     Certificate,
     /// Credentials for a node, which pulls an image for a pod.
     Pull,
+    /// A data key, made or unwrapped by a Transit key.
+    Transit,
     /// The Port records a watch only when it refuses it.
     Watch,
     Renewal,
@@ -62,6 +64,18 @@ pub struct Record {
     /// Of the certificate that was issued, as the store spells it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serial_number: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_key: Option<DataKeyUse>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DataKeyUse {
+    /// `new` or `unwrap`.
+    pub operation: String,
+    pub context: String,
+    /// Of the Transit key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_version: Option<u32>,
 }
 
 /// These facts are from a voucher that carries its cluster's signature.
@@ -124,6 +138,7 @@ impl Record {
             paths: Vec::new(),
             omitted_paths: None,
             serial_number: None,
+            data_key: None,
         }
     }
 
@@ -190,6 +205,7 @@ impl Event {
             Self::Exec => "exec",
             Self::Certificate => "certificate",
             Self::Pull => "pull",
+            Self::Transit => "transit",
             Self::Watch => "watch",
             Self::Renewal => "renewal",
             Self::Revocation => "revocation",

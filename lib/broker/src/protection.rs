@@ -9,7 +9,7 @@ use cloudtaser_control::{Client, Order, Protected, Refused};
 use cloudtaser_kube_api::annotations::{Enforcement, enforcement_of};
 use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::node::CloudTaserNode;
-use cloudtaser_protocol::launch::WRAPPER_PATH;
+use cloudtaser_protocol::launch::{S3_PROXY_PATH, WRAPPER_PATH};
 use cloudtaser_protocol::wire::Voucher;
 use cloudtaser_protocol::{PublicKey, Reason, Refusal};
 use k8s_openapi::api::core::v1::{Container, Pod};
@@ -38,7 +38,7 @@ impl PodProtector {
             return Ok(None);
         }
         // The agent finds the key in a thread's name, and any other first process could name a thread like that too.
-        if !starts_the_wrapper(container_named(pod, &claims.container)?) {
+        if !starts_our_program(container_named(pod, &claims.container)?) {
             return Err(not_first_process(&claims.container));
         }
         let spec = pod.spec.as_ref();
@@ -88,9 +88,9 @@ impl PodProtector {
     }
 }
 
-fn starts_the_wrapper(container: &Container) -> bool {
+fn starts_our_program(container: &Container) -> bool {
     let mut words = container.command.iter().chain(&container.args).flatten();
-    words.any(|word| word == WRAPPER_PATH)
+    words.any(|word| word == WRAPPER_PATH || word == S3_PROXY_PATH)
 }
 
 fn agent_not_ready(node: &str, why: impl Display) -> Refusal {

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use cloudtaser_protocol::call::Call;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{
-    Announcement, CallReply, Delivery, DirectStore, FetchRequest, Notice, PullReply, PullRequest,
-    Report, ReportReply, VouchRequest, Vouched, fetch_reply, vouch_reply,
+    Announcement, CallReply, Delivery, DirectStore, FetchRequest, KeyReply, KeyRequest, Notice,
+    PullReply, PullRequest, Report, ReportReply, VouchRequest, Vouched, fetch_reply, vouch_reply,
 };
 use cloudtaser_protocol::{Feature, Secret, SecretKey, Selection};
 use tracing::debug;
@@ -101,6 +101,18 @@ impl Client {
         };
         match session.ask(Purpose::Pull, fetch, Some(SILENCE_TIMEOUT))? {
             fetch_reply::Outcome::PullReply(reply) => Ok(reply),
+            _ => Err(port::malformed_reply()),
+        }
+    }
+
+    pub fn use_key(&self, key: KeyRequest, limit: WaitLimit) -> Result<KeyReply, Error> {
+        let request = FetchRequest {
+            key: Some(key),
+            ..FetchRequest::default()
+        };
+        let session = self.open_for(VouchRequest::default(), &[Feature::TransitKeys], limit)?;
+        match session.ask(Purpose::Key, request, Some(SILENCE_TIMEOUT))? {
+            fetch_reply::Outcome::KeyReply(reply) => Ok(reply),
             _ => Err(port::malformed_reply()),
         }
     }

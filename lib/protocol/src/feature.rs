@@ -9,16 +9,18 @@ pub enum Feature {
     Templates,
     StandIns,
     StaticRoles,
+    TransitKeys,
 }
 
 impl Feature {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Certificates,
         Self::Exec,
         Self::Pulls,
         Self::Templates,
         Self::StandIns,
         Self::StaticRoles,
+        Self::TransitKeys,
     ];
 
     /// Both on the wire and in messages.
@@ -30,6 +32,7 @@ impl Feature {
             Self::Templates => "templates",
             Self::StandIns => "stand-ins",
             Self::StaticRoles => "static roles",
+            Self::TransitKeys => "Transit keys",
         }
     }
 

@@ -20,6 +20,8 @@ pub const FOLDER_STEP_PREFIX: &str = "cloudtaser-files-";
 pub const SUB_PATH_STEP_PREFIX: &str = "cloudtaser-paths-";
 /// Where admission puts the wrapper in a container.
 pub const WRAPPER_PATH: &str = "/cloudtaser/wrapper";
+/// In its own image. It asks a Port itself, and so needs no wrapper.
+pub const S3_PROXY_PATH: &str = "/cloudtaser-s3-proxy";
 /// The file name of the wrapper's build for direct mode, which is in the wrapper's image too.
 pub const DIRECT_WRAPPER_NAME: &str = "cloudtaser-wrapper-direct";
 /// The file name of the interposer, which the copy step puts beside the wrapper.

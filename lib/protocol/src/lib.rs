@@ -10,6 +10,7 @@ pub mod launch;
 pub mod limits;
 pub mod machine;
 pub mod node;
+pub mod s3;
 pub mod score;
 pub mod signals;
 pub mod signing_keys;
@@ -17,6 +18,7 @@ pub mod stand_ins;
 pub mod text;
 pub mod ticket;
 pub mod tls;
+pub mod transit;
 pub mod voucher;
 
 mod direct_store;

@@ -52,6 +52,7 @@ pub enum Reason {
     FieldUnusable,
     CertificateRefused,
     StandInUnusable,
+    KeyUnusable,
 
     // A part on the way is set up wrongly.
     BrokerKeyMismatch,
@@ -128,6 +129,7 @@ impl Reason {
         Self::FieldUnusable,
         Self::CertificateRefused,
         Self::StandInUnusable,
+        Self::KeyUnusable,
         Self::BrokerKeyMismatch,
         Self::BindingInvalid,
         Self::StoreUntrusted,
@@ -194,6 +196,7 @@ impl Reason {
             Self::FieldUnusable => "FieldUnusable",
             Self::CertificateRefused => "CertificateRefused",
             Self::StandInUnusable => "StandInUnusable",
+            Self::KeyUnusable => "KeyUnusable",
             Self::BrokerKeyMismatch => "BrokerKeyMismatch",
             Self::BindingInvalid => "BindingInvalid",
             Self::StoreUntrusted => "StoreUntrusted",
@@ -263,7 +266,8 @@ impl Reason {
             | StoreSealed
             | StoreUnavailable
             | CertificateRefused
-            | StaleRead => Some(Hop::Store),
+            | StaleRead
+            | KeyUnusable => Some(Hop::Store),
             Malformed | TooLarge | PodTokenInvalid | AlreadyWatched | NotEnforced | Busy
             | Other | OtherNode => None,
         }

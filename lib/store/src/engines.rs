@@ -31,6 +31,8 @@ pub enum PathKind {
     Other,
     /// It takes a call, and cannot be read.
     Certificate(Operation),
+    /// A read gives its settings. Through a Port, it also makes and unwraps data keys.
+    TransitKey,
 }
 
 impl Mount {
@@ -63,6 +65,9 @@ impl Mount {
                 "of a PKI engine, a workload can only use a role and read certificates",
                 format!("Use {mount}sign/ROLE for a certificate, or {mount}cert/ca for the CA's."),
             ),
+            ("transit", "keys") if !rest.is_empty() && !rest.contains('/') => {
+                Ok(PathKind::TransitKey)
+            }
             ("database", "static-creds")
             | ("aws", "static-creds")
             | ("ldap" | "openldap", "static-cred") => Ok(PathKind::StaticRole),

@@ -4,6 +4,7 @@
 //! is safe to stop in.
 
 use cloudtaser_protocol::call::Operation;
+use cloudtaser_protocol::transit::operation_paths;
 use cloudtaser_protocol::{Grantees, Label, PathPattern, RoleName};
 use tracing::debug;
 
@@ -112,10 +113,18 @@ impl Store {
             // The paths of a role that was deleted must not come back.
             policy.keep_only_denials();
         }
-        policy.grant(
-            grant.paths,
-            &self.certificate_paths(admin, grant.paths).await?,
-        )?;
+        let is_certificate = |kind| matches!(kind, PathKind::Certificate(_));
+        let certificates = self
+            .paths_of_kind(admin, grant.paths, is_certificate)
+            .await?;
+        policy.grant(grant.paths, &certificates)?;
+        // In direct mode the pod holds the token, and could unwrap anything with it.
+        if matches!(objects.role_location, RoleLocation::Jwt { .. }) {
+            let is_key = |kind| kind == PathKind::TransitKey;
+            for key in self.paths_of_kind(admin, grant.paths, is_key).await? {
+                policy.grant_data_keys(key);
+            }
+        }
 
         new_role.add_to_list("token_policies", [objects.policy_name]);
         if stored_role.is_none() {
@@ -157,25 +166,24 @@ impl Store {
         })
     }
 
-    /// A path only counts if the store shows that its mount is a PKI engine. In a KV mount, `update` would overwrite it.
-    async fn certificate_paths<'a>(
+    /// A path only counts if the store shows its mount's engine. In a KV mount, `update` would overwrite it.
+    async fn paths_of_kind<'a>(
         &self,
         admin: &Token,
         paths: &'a [PathPattern],
+        is_wanted: fn(PathKind) -> bool,
     ) -> Result<Vec<&'a PathPattern>, StoreError> {
         let mut found = Vec::new();
         for path in paths {
-            if Operation::suggested_by(path.as_str()).is_none() {
+            if Operation::suggested_by(path.as_str()).is_none()
+                && operation_paths(path.as_str()).is_none()
+            {
                 continue;
             }
             match self.mount_of(admin, path.as_str()).await {
-                Ok(mount)
-                    if matches!(mount.kind_of(path.as_str()), Ok(PathKind::Certificate(_))) =>
-                {
-                    found.push(path)
-                }
+                Ok(mount) if mount.kind_of(path.as_str()).is_ok_and(is_wanted) => found.push(path),
                 Ok(_) | Err(StoreError::Denied) => {
-                    debug!(%path, "a path only looks like a certificate's")
+                    debug!(%path, "a path is not of the kind that is looked for")
                 }
                 Err(error) => return Err(error),
             }

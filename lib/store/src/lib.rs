@@ -51,6 +51,7 @@ mod side_effects;
 mod spelling;
 mod teardown;
 mod tls;
+mod transit;
 mod trusted_keys;
 
 pub use address::{clean_address, clean_namespace};
@@ -80,4 +81,5 @@ pub use settings::{Proxy, Settings};
 pub use side_effects::SideEffect;
 pub use teardown::{Footprint, KeptObject};
 pub use tls::certificate_as_pem;
+pub use transit::{DataKey, KeySettings};
 pub use trusted_keys::Trust;

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_protocol::PathPattern;
 use cloudtaser_protocol::call::Operation;
+use cloudtaser_protocol::transit::operation_paths;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tracing::debug;
@@ -143,8 +144,23 @@ impl Policy {
         Ok(())
     }
 
+    /// The right to read the key stands for these in every list of paths.
+    pub(crate) fn grant_data_keys(&mut self, key: &PathPattern) {
+        for path in operation_paths(key.as_str()).into_iter().flatten() {
+            self.add_rule(&path, &["update"]);
+        }
+    }
+
     /// Any other right on the path stays, since we did not give it.
     pub(crate) fn remove_grant(&mut self, path: &str) {
+        for operation in operation_paths(path).into_iter().flatten() {
+            if let Some(rule) = self.rules.path.get_mut(&operation) {
+                rule.capabilities.remove("update");
+                if rule.capabilities.is_empty() {
+                    self.rules.path.remove(&operation);
+                }
+            }
+        }
         if let Some(rule) = self.rules.path.get_mut(path) {
             rule.capabilities.remove("read");
             if Operation::suggested_by(path).is_some() {
@@ -171,9 +187,17 @@ impl Policy {
 
     /// What it allows that [`Self::grant`] never does, in words.
     pub(crate) fn extra_rights(&self) -> Vec<String> {
+        let granted = self.granted_paths();
+        let for_data_keys = BTreeSet::from_iter(
+            granted
+                .iter()
+                .filter_map(|path| operation_paths(path))
+                .flatten(),
+        );
         let mut extras = Vec::new();
         for (path, rule) in self.rules.path.iter().filter(|(_, rule)| !rule.denies()) {
             let may_update = TOKEN_AND_LEASE_PATHS.contains(&path.as_str())
+                || for_data_keys.contains(path)
                 || Operation::suggested_by(path).is_some();
             let is_usual = |right: &&str| *right == "read" || (*right == "update" && may_update);
             let rights = rule.capabilities.iter().map(String::as_str);

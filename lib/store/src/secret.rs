@@ -74,7 +74,7 @@ impl Store {
             _ => self.mount_of(token, path).await?,
         };
         let is_followed_role = match mount.kind_of(path)? {
-            PathKind::KeyValue | PathKind::Other => false,
+            PathKind::KeyValue | PathKind::TransitKey | PathKind::Other => false,
             PathKind::StaticRole => static_roles == StaticRoles::Followed,
             PathKind::Certificate(_) => return Err(ReadError::GivesCertificates),
         };

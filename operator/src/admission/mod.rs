@@ -9,7 +9,7 @@
 //! [`validate`] has the last word. It repeats steps 1 and 2 for a finished pod or a template, and it checks edits,
 //! access, evictions and bindings.
 //!
-//! Apart from those steps, [`pulls`] serves the stand-ins for a pod's pull secrets.
+//! The S3 proxy passes the same steps, in a call of its own. Apart from them, [`pulls`] serves the stand-ins for a pod's pull secrets.
 //!
 //! A step imports only from earlier steps, and from these: [`pod`] has what all steps read alike in a pod, [`cluster`]
 //! has the reads from the API server, and [`request`] and [`response`] have the `AdmissionReview`.
@@ -56,6 +56,7 @@ const OUT_OF_TIME: &str = "admission ran out of time, most likely at an image's 
 pub enum Phase {
     Mutate,
     Pulls,
+    S3Proxy,
     Validate,
 }
 
@@ -127,9 +128,35 @@ impl Admission {
         match phase {
             Phase::Mutate if request.creates_a_pod() => self.inject(request).await,
             Phase::Pulls if request.creates_a_pod() => pulls::serve(&self.cluster, request).await,
-            Phase::Mutate | Phase::Pulls => Ok(Approval::default()),
+            Phase::S3Proxy if request.creates_a_pod() => self.add_s3_proxy(request).await,
+            Phase::Mutate | Phase::Pulls | Phase::S3Proxy => Ok(Approval::default()),
             Phase::Validate => self.validator.validate(request).await,
         }
+    }
+
+    async fn add_s3_proxy(&self, request: &Request) -> Result<Approval> {
+        let pod: Pod = read_as(&request.object)?;
+        let spec = pod.spec.as_ref().context("the pod has no spec")?;
+        let Some(plan) = self
+            .resolver
+            .plan_s3_proxy(&pod.metadata, spec, Subject::UnfinishedPod)
+            .await?
+        else {
+            return Ok(Approval::default());
+        };
+        let patch = patch::s3_proxy::build(
+            &request.object,
+            &pod.metadata,
+            spec,
+            &plan,
+            &self.settings,
+            self.cluster_key,
+            Timestamp::now(),
+        );
+        Ok(Approval {
+            patch,
+            ..Approval::default()
+        })
     }
 
     async fn inject(&self, request: &Request) -> Result<Approval> {

@@ -114,6 +114,7 @@ fn router(admission: Arc<Admission>, traffic: Arc<Traffic>) -> Router {
     });
     Router::new()
         .route("/mutate", any(mutate))
+        .route("/s3-proxy", any(s3_proxy))
         .route("/pulls", any(pulls))
         .route("/validate", any(validate))
         .route("/readyz", any(StatusCode::OK))
@@ -129,6 +130,16 @@ async fn mutate(
     server
         .traffic
         .count(server.review(Phase::Mutate, request))
+        .await
+}
+
+async fn s3_proxy(
+    State(server): State<Arc<Server>>,
+    request: Request,
+) -> Result<Vec<u8>, StatusCode> {
+    server
+        .traffic
+        .count(server.review(Phase::S3Proxy, request))
         .await
 }
 

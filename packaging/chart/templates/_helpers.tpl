@@ -77,6 +77,10 @@ wrapper:
   pullPolicy: {{ .Values.wrapper.image.pullPolicy }}
   pullSecrets: {{ include "cloudtaser.pullSecrets" . }}
   platforms: {{ toJson .Values.wrapper.platforms }}
+s3Proxy:
+  image: {{ include "cloudtaser.image" (list .Values.s3Proxy.image .Chart) }}
+  pullPolicy: {{ .Values.s3Proxy.image.pullPolicy }}
+  resources: {{ toJson .Values.s3Proxy.resources }}
 registries: {{ toJson .Values.operator.registries }}
 {{- if include "cloudtaser.hasNodeService" . }}
 nodeService: true

@@ -66,6 +66,11 @@ where a policy in guard.yaml refuses what the webhook should have changed, so th
 
 {{- define "cloudtaser.mutating" -}}
 {{- $annotated := include "cloudtaser.annotated" "object" }}
+{{- /* It comes first, so that injection finds the variables that it gives the app. */}}
+{{ include "cloudtaser.webhook" (dict "root" . "name" "s3-proxy" "path" "/s3-proxy"
+    "rules" (list (list "" "pods" "CREATE"))
+    "condition" (printf "%s.exists(key, key.startsWith('s3.cloudtaser.io/'))" (include "cloudtaser.annotationsOf" "object"))) }}
+  reinvocationPolicy: IfNeeded
 {{ include "cloudtaser.webhook" (dict "root" . "name" "inject" "path" "/mutate" "writes" true
     "rules" (list (list "" "pods" "CREATE"))
     "term" `{key: cloudtaser.io/stand-ins, operator: NotIn, values: ["true"]}`
@@ -141,7 +146,7 @@ where a policy in guard.yaml refuses what the webhook should have changed, so th
     "rules" (list (list "api.cloudtaser.io" "cloudtaserconfigs" "CREATE, UPDATE"))
     "condition" "oldObject == null || object.spec != oldObject.spec") }}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "access" "path" "/validate"
-    "rules" (list (list "" "pods/attach, pods/exec" "CONNECT") (list "" "pods/ephemeralcontainers" "UPDATE"))
+    "rules" (list (list "" "pods/attach, pods/exec, pods/portforward" "CONNECT") (list "" "pods/ephemeralcontainers" "UPDATE"))
     "term" `{key: cloudtaser.io/allow-exec, operator: NotIn, values: ["true"]}`) }}
 {{- /* An eviction does not say what kind of pod it is for. While the operator is down, none would come back. */}}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "evictions" "path" "/validate"

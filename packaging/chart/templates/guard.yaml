@@ -24,19 +24,21 @@ spec:
     - name: asks-for-secrets
       expression: >-
         object.metadata.?annotations.orValue({}).exists(key,
-          key.matches('(?i)^[^/]*cloudtaser[^/]*/(inject|config|secret-?path|env-?map|files)')) ||
+          key.matches('(?i)^[^/]*cloudtaser[^/]*/(inject|config|secret-?path|env-?map|files|backend)')) ||
         '{{ $inject }}' in object.metadata.?labels.orValue({})
   variables:
     - {name: inject, expression: "object.metadata.?annotations[?'{{ $inject }}'].orValue('').trim().lowerAscii()"}
+    - {name: wantsS3, expression: "object.metadata.?annotations[?'s3.cloudtaser.io/backend'].hasValue()"}
   validations:
     - reason: Forbidden
       expression: >-
-        variables.inject == 'false' || object.spec.?volumes.orValue([]).exists(volume, volume.name == 'cloudtaser-identity')
+        variables.inject == 'false' && !variables.wantsS3 ||
+        object.spec.?volumes.orValue([]).exists(volume, volume.name == 'cloudtaser-identity')
       messageExpression: >-
         'this pod would start without its secrets: ' + (
         {{ $isLeftOut }} ? 'pods in ' + request.namespace + ' are never injected. Move it to another namespace' :
         !({{ $isEnrolled }}) ? {{ $enrol }} :
-        variables.inject != 'true' ? 'it lacks the annotation {{ $inject }}: "true". Add that, or set it to "false"' :
+        variables.inject != 'true' && !variables.wantsS3 ? 'it lacks the annotation {{ $inject }}: "true". Add that, or set it to "false"' :
         'CloudTaser has not injected it. If that is not installed, run: cloudtaser-cli target install')
 ---
 apiVersion: admissionregistration.k8s.io/v1

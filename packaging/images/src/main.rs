@@ -15,7 +15,7 @@ use serde_json::{Value, json};
     override_usage = "scripts/images [--tag TAG] [--native-only] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
 )]
 struct Arguments {
-    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-service, …/node-agent, …/port and …/relay
+    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-service, …/node-agent, …/s3-proxy, …/port and …/relay
     #[arg(value_name = "REGISTRY/PREFIX")]
     prefix: String,
     #[arg(long, default_value = env!("CARGO_PKG_VERSION"))]
@@ -46,6 +46,7 @@ fn publish_all(arguments: &Arguments) -> Result<()> {
         "operator": publish(arguments, "operator", &builds)?,
         "wrapper": { "image": publish(arguments, "wrapper", &builds)?.get("image"), "platforms": platforms },
         "node": publish(arguments, "node-service", &builds)?,
+        "s3Proxy": publish(arguments, "s3-proxy", &builds)?,
         "ebpf": publish(arguments, "node-agent", &builds)?,
     });
     for part in ["port", "relay"] {

@@ -30,6 +30,7 @@ const CHARTS: [Chart; 3] = [
             ("wrapper", "/wrapper/image"),
             ("node-agent", "/ebpf/image"),
             ("node-service", "/node/image"),
+            ("s3-proxy", "/s3Proxy/image"),
         ],
     },
     Chart {
@@ -43,13 +44,14 @@ const CHARTS: [Chart; 3] = [
         images: &[("relay", "/image")],
     },
 ];
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "cli",
     "node-agent",
     "node-service",
     "operator",
     "port",
     "relay",
+    "s3-proxy",
     "wrapper",
     "wrapper-direct",
 ];

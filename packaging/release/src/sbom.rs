@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 
 use crate::SOURCE;
 
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "cli",
     "node-agent",
     "node-service",
     "operator",
     "port",
     "relay",
+    "s3-proxy",
     "wrapper",
     "wrapper-direct",
 ];

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use cloudtaser_delivery::{CertificateRequest, Login, Reader, call_of, selection_of};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, Pull, PullReply};
+use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, KeyReply, Pull, PullReply};
 use cloudtaser_protocol::{Reason, Refusal, Secret, SecretKey, SecretPath};
 use cloudtaser_store::Store;
 use tokio::time::timeout;
 
 use super::logins::log_in_for_paths;
-use super::pull;
 use super::remedy::remedy;
+use super::{pull, transit};
 use crate::callers::Caller;
 use crate::drain::InFlight;
 use crate::registry::RegistryCopy;
@@ -50,6 +50,7 @@ pub enum Values {
         leaseholder: Option<Secret>,
     },
     Called(CallReply),
+    Key(KeyReply),
     Pulled {
         reply: PullReply,
         /// Nobody renews its lease, which lapses by itself.
@@ -93,6 +94,9 @@ impl Fetcher {
             }
             if let Some(pull) = &caller.pull {
                 return Box::pin(self.read_credentials(&store, caller, pull, &mut progress)).await;
+            }
+            if request.purpose() == Purpose::Key {
+                return Box::pin(self.use_key(&store, caller, request, &mut progress)).await;
             }
             let (delivery, leaseholder) = self
                 .read_values(&store, caller, request, &mut progress)
@@ -204,6 +208,44 @@ impl Fetcher {
         // The store may have taken longer than a suspension is allowed to.
         caller.confirm_admitted(&self.registry).await?;
         Ok((delivery, leaseholder))
+    }
+
+    async fn use_key(
+        &self,
+        store: &Store,
+        caller: &Caller,
+        request: &FetchRequest,
+        progress: &mut Progress,
+    ) -> Result<Values, Refusal> {
+        let identity = &caller.identity;
+        let request = request.key.clone().unwrap_or_default();
+        let key = transit::key_of(&request)?;
+        let _pending_read = self.pending_reads.begin();
+        caller.confirm_admitted(&self.registry).await?;
+        let paths = vec![key.path().clone()];
+        let spellings = std::slice::from_ref(&paths);
+        let own_role_error = log_in_for_paths(
+            &self.registry,
+            &self.key,
+            store,
+            identity,
+            spellings,
+            &mut progress.logins,
+        )
+        .await?;
+        let Some((reply, login)) = transit::ask(store, &progress.logins, &key, &request).await?
+        else {
+            let message = format!("the store denied {key} to {}", identity.workload);
+            return Err(Reason::PathDenied
+                .refuse(message, remedy(identity, own_role_error.as_ref(), &paths)));
+        };
+        progress.paths = Some(PathsRead {
+            paths,
+            shared_roles: login.shared_role.iter().map(ToString::to_string).collect(),
+            serial_number: None,
+        });
+        caller.confirm_admitted(&self.registry).await?;
+        Ok(Values::Key(reply))
     }
 
     async fn make_call(

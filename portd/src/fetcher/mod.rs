@@ -4,5 +4,6 @@ mod fetch;
 mod logins;
 mod pull;
 mod remedy;
+mod transit;
 
 pub use fetch::{Fetched, Fetcher, PathsRead, Values};

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use cloudtaser_audit::Record;
 use cloudtaser_delivery::Login;
+use cloudtaser_protocol::transit::version_of;
 use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, PullReply};
+use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, KeyReply, PullReply};
 use cloudtaser_protocol::{Refusal, Secret};
 use cloudtaser_store::Store;
 use futures::future::join_all;
@@ -74,6 +75,8 @@ impl FetchHandler {
             Ok(Values::Pulled { reply, .. }) if reply.credentials.is_empty() => {
                 Answer::of_pull(reply, None)
             }
+            // A check of a Transit key gives only its versions.
+            Ok(Values::Key(reply)) if reply.data_key.is_none() => Answer::of_key(reply),
             Ok(values) => self.record_delivery(record, values).await,
             Err(refusal) => Answer::refusal(self.audit.refuse(record, refusal).await),
         };
@@ -94,7 +97,10 @@ impl FetchHandler {
     }
 
     /// This is the only place that puts values into an answer, and it does so after their record is on disk.
-    async fn record_delivery(&self, record: Record, values: Values) -> Answer {
+    async fn record_delivery(&self, mut record: Record, values: Values) -> Answer {
+        if let (Values::Key(reply), Some(data_key)) = (&values, &mut record.data_key) {
+            data_key.key_version = version_of(&reply.wrapped_key).or(data_key.key_version);
+        }
         let request_id = match self.audit.record_allowed(record).await {
             Ok(request_id) => request_id,
             Err(refusal) => return Answer::refusal(refusal),
@@ -112,6 +118,7 @@ impl FetchHandler {
                 leaseholder,
             },
             Values::Pulled { reply, leaseholder } => Answer::of_pull(reply, leaseholder),
+            Values::Key(reply) => Answer::of_key(reply),
             Values::Called(reply) => Answer::of_call(CallReply {
                 request_id,
                 ..reply
@@ -146,6 +153,13 @@ impl Answer {
     fn of_call(reply: CallReply) -> Self {
         Self {
             outcome: Outcome::CallReply(reply),
+            leaseholder: None,
+        }
+    }
+
+    fn of_key(reply: KeyReply) -> Self {
+        Self {
+            outcome: Outcome::KeyReply(reply),
             leaseholder: None,
         }
     }

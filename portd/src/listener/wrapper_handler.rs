@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use cloudtaser_audit::{Event, Record};
+use cloudtaser_audit::{DataKeyUse, Event, Record};
 use cloudtaser_protocol::limits::MAX_PATH_BYTES;
 use cloudtaser_protocol::text::clipped;
-use cloudtaser_protocol::wire::FetchRequest;
+use cloudtaser_protocol::transit::{MAX_CONTEXT_BYTES, version_of};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
+use cloudtaser_protocol::wire::key_request::Operation;
+use cloudtaser_protocol::wire::{FetchRequest, KeyRequest};
 use cloudtaser_protocol::{PublicKey, Reason, Refusal, Relay};
 
 use super::fetch_handler::FetchHandler;
@@ -77,6 +79,7 @@ impl WrapperHandler {
             | Purpose::Replace
             | Purpose::Check
             | Purpose::Call
+            | Purpose::Key
             | Purpose::Pull => {
                 Box::pin(
                     self.fetches
@@ -124,12 +127,14 @@ fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
         Purpose::Renew | Purpose::RenewToTheEnd => Event::Renewal,
         Purpose::Call => Event::Certificate,
         Purpose::Pull => Event::Pull,
+        Purpose::Key => Event::Transit,
         Purpose::Revoke => Event::Revocation,
     };
     let paths = request
         .paths
         .iter()
-        .chain(request.call.as_ref().map(|call| &call.path));
+        .chain(request.call.as_ref().map(|call| &call.path))
+        .chain(request.key.as_ref().map(|key| &key.path));
     Record {
         cluster: verified.cluster.as_ref().map(ToString::to_string),
         container: verified.container.clone(),
@@ -137,6 +142,20 @@ fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
         paths: paths
             .map(|path| clipped(path, MAX_PATH_BYTES).into())
             .collect(),
+        data_key: request.key.as_ref().and_then(data_key_use),
         ..Record::new(event)
     }
+}
+
+fn data_key_use(request: &KeyRequest) -> Option<DataKeyUse> {
+    let operation = match request.operation() {
+        Operation::Check => return None,
+        Operation::NewDataKey => "new",
+        Operation::Unwrap => "unwrap",
+    };
+    Some(DataKeyUse {
+        operation: operation.into(),
+        context: clipped(&request.context, MAX_CONTEXT_BYTES).into(),
+        key_version: version_of(&request.wrapped_key),
+    })
 }

@@ -6,6 +6,7 @@ mod guest_node;
 mod network;
 mod node;
 pub mod registries;
+pub mod s3;
 pub mod supervisor;
 
 use std::collections::BTreeMap;

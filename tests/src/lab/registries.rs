@@ -105,7 +105,7 @@ impl Registries {
         let printed = shell.with("AGENT", agent).run(&format!(
             r#"set -e
             mkdir programs && cp "$WRAPPER" "$WRAPPER-direct" programs
-            for part in operator node-service $AGENT; do strip -o programs/cloudtaser-$part "$BUILT/cloudtaser-$part"; done
+            for part in operator node-service s3-proxy $AGENT; do strip -o programs/cloudtaser-$part "$BUILT/cloudtaser-$part"; done
             cloudtaser-images --programs programs {OPEN}/cloudtaser
             rm -r programs"#
         ))?;

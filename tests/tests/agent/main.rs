@@ -23,6 +23,7 @@ mod channel;
 mod differential;
 mod gate;
 mod lifecycle;
+mod s3;
 mod scheduling;
 mod stand_ins;
 mod vectors;
@@ -67,6 +68,8 @@ fn a_node_from_joining_to_the_uninstall() {
             after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
         full gate::the_entrypoint_comes_from_the_node
             after [lifecycle::protection_holds_while_the_agent_is_killed_and_replaced],
+        full s3::the_sidecar_is_protected
+            after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
         full lifecycle::a_restarted_container_is_protected_again
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
         full gate::a_hundred_short_pods_are_each_protected_before_their_secret

@@ -33,8 +33,11 @@ pub fn objects(settings: &str) -> Vec<Value> {
         .collect()
 }
 
+/// The node service's are left out.
 pub fn of_kind<'a>(objects: &'a [Value], kind: &str) -> Option<&'a Value> {
-    objects.iter().find(|object| object["kind"] == kind)
+    objects
+        .iter()
+        .find(|object| object["kind"] == kind && object["metadata"]["name"] != "cloudtaser-node")
 }
 
 #[test]

@@ -133,6 +133,7 @@ fn each_use_is_found_and_no_value_is_written() {
         json!({ "env": [{ "name": "PW", "value": "vault:secret/data/shop#pw" }] }),
         none(),
     );
+    shop.secret("pull", json!({ ".dockerconfigjson": r#"{"auths":{}}"# }));
     shop.deployment(
         "unconcerned",
         none(),

@@ -75,7 +75,9 @@ fn an_allowed_request_has_one_audit_record_that_says_who_and_what() {
         "container": CONTAINER, "image": "example/app:1", "role": format!("{}.web", app.pod.namespace),
         "enforced": false, "paths": [app.paths], "result": "allowed",
     });
-    assert_eq!(*record, expected);
+    let mut record = record.as_object().unwrap().clone();
+    record.retain(|field, _| !["seq", "prev", "signer", "signature"].contains(&field.as_str()));
+    assert_eq!(json!(record), expected);
 }
 
 #[test]

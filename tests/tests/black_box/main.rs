@@ -58,6 +58,7 @@ mod report;
 mod restarts;
 mod restore;
 mod rotation;
+mod s3;
 mod score;
 mod shared_grants;
 mod signing_keys;

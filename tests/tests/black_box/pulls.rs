@@ -198,7 +198,8 @@ fn dynamic_credentials_are_minted_only_for_their_registry_and_end_with_the_grant
         stand_in: "other".into(),
         ..pull_for(&pod)
     };
-    assert_eq!(users(vouched(&rig, &service, other)).unwrap(), [""; 0]);
+    // The broker answers that one by itself.
+    assert_eq!(users(vouched(&rig, &service, other)), Err(Reason::Other));
     let minted = users(vouched(&rig, &service, pull_for(&pod))).unwrap();
     // The Port has revoked all that it is going to by the time that it has stopped.
     rig.port.stop().unwrap();

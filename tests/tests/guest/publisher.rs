@@ -43,7 +43,7 @@ impl Publisher {
         let built = product_folder().unwrap();
         let prepare = r#"set -e
             mkdir www programs && cp "$WRAPPER" "$WRAPPER-direct" programs
-            for name in cli port relay operator node-agent node-service; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
+            for name in cli port relay operator node-agent node-service s3-proxy; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
             for key in first next strangers; do
               openssl genpkey -algorithm ed25519 -out $key.key && openssl pkey -in $key.key -pubout -out $key.pem
             done"#;

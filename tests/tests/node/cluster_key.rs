@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[test]
+#[ignore = "needs --full"]
 fn after_one_introduction_a_running_pod_trusts_the_new_key_and_still_rotates() {
     let team = team!(alone);
     team.put("db", json!({ "PW": "first" }));

@@ -31,11 +31,12 @@ fn all_sixteen_combinations_run_what_the_runtime_would_have() {
             containers.push(json!({ "name": format!("c{of_image}{of_pod}"), "image": image, "command": command, "args": args, "env": env }));
         }
     }
-    assert_has!(
-        team.refusal(&team.pod_of(json!([containers.remove(0)]))),
-        "neither ENTRYPOINT nor CMD",
-        "`command`"
-    );
+    let nothing_to_run = team.pod_of(json!([containers.remove(0)]));
+    team.create(&merged(
+        nothing_to_run,
+        json!({ "metadata": { "name": "empty" } }),
+    ));
+    assert_has!(team.why("empty", "neither ENTRYPOINT nor CMD"), "`command`");
 
     let injected = team.pod_of(containers.clone().into());
     let bare = merged(

@@ -76,8 +76,8 @@ fn why_names_what_is_wrong_with_one_pod() {
         (
             "no-image",
             json!({ "spec": { "containers": [{ "name": "app", "image": "absent", "command": ["a"] }] } }),
-            "Image",
-            "describe pod",
+            "cannot pull absent",
+            "Check the image's name",
         ),
     ];
     cases
@@ -108,6 +108,7 @@ fn why_names_what_is_wrong_with_one_pod() {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn a_pod_that_was_never_injected_is_found_and_the_printed_command_mends_it() {
     let team = team!(alone);
     let validate = || {

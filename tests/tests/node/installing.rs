@@ -128,6 +128,7 @@ fn an_uninstall_asks_and_an_install_checks_first_and_can_choose_either_mode() {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn an_install_that_does_not_work_says_so_and_its_printed_command_mends_it() {
     let team = team!(alone);
     // As the firewall of a private cluster does. With no enrolled namespace, the install has to make one for its trial.

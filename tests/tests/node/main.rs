@@ -38,6 +38,7 @@ mod pulls;
 mod registries;
 mod restarts;
 mod rotation;
+mod s3;
 mod servers;
 mod stand_ins;
 mod templates;

@@ -49,10 +49,14 @@ fn the_policy_allows_every_connection_that_the_operator_makes_or_takes() {
     ));
     team.wait_for_log("served -c app", "started");
     wrappers.extend(addresses_in_enrolled_namespaces(&team));
-    let operator = team
-        .sh("kubectl -n cloudtaser-system get pods -o jsonpath={.items[0].status.podIP}")
-        .parse()
-        .unwrap();
+    let address_of = |name: &str| -> Ipv4Addr {
+        let query = format!(
+            "kubectl -n cloudtaser-system get pods -l app.kubernetes.io/name={name} -o jsonpath={{.items[0].status.podIP}}"
+        );
+        team.sh(&query).parse().unwrap()
+    };
+    let operator = address_of("cloudtaser-operator");
+    let node_service = address_of("cloudtaser-node");
     let tracked = team
         .lab
         .node()
@@ -81,6 +85,10 @@ fn the_policy_allows_every_connection_that_the_operator_makes_or_takes() {
     let allows = |flow: &Flow| {
         let fits = |peer: &Value| match peer["ipBlock"]["cidr"].as_str() {
             Some(block) => block == format!("{}/32", flow.peer),
+            None if flow.peer == node_service => {
+                *peer
+                    == json!({ "podSelector": { "matchLabels": { "app.kubernetes.io/name": "cloudtaser-node" } } })
+            }
             None => {
                 wrappers.contains(&flow.peer)
                     && *peer
@@ -111,17 +119,16 @@ fn the_policy_allows_every_connection_that_the_operator_makes_or_takes() {
         .map(|flow| format!("{} {} {}", flow.direction, flow.protocol, flow.port))
         .collect();
     let expected = [
-        "egress TCP 443",
         "egress TCP 6443",
+        "egress TCP 7846",
         "egress UDP 443",
-        "egress UDP 53",
         "ingress TCP 7843",
         "ingress TCP 9443",
     ];
     assert_eq!(
         Vec::from_iter(kinds),
         expected,
-        "registry, API server, relay, DNS, broker, webhook"
+        "API server, node service, relay, broker, webhook"
     );
 
     let made_up = |direction, peer: &str, port| Flow {

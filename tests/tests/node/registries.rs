@@ -62,6 +62,7 @@ fn the_node_tells_the_entrypoint_and_the_digest_of_an_image_that_only_it_has() {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn without_the_node_service_the_operator_reads_the_registry() {
     let team = &team!(alone);
     team.upgrade("--set node.enabled=false");

@@ -384,7 +384,10 @@ fn the_secret_is_never_used_and_other_namespaces_do_not_need_the_operator() {
     succeeded(debug("other"));
 
     team.sh(&format!("kubectl scale {OPERATOR} --replicas 0"));
-    team.wait("kubectl -n cloudtaser-system get pods", "No resources");
+    team.wait(
+        "kubectl -n cloudtaser-system get pods -l app.kubernetes.io/name=cloudtaser-operator",
+        "No resources",
+    );
     let next = pod(&team, PROVE);
     let elsewhere = |object: &Value| {
         team.attempt(

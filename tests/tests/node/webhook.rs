@@ -50,6 +50,7 @@ fn refusals_during(team: &Team, disturb: impl FnOnce()) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn three_replicas_renew_their_certificate_and_restart_with_no_refusal() {
     let team = team!(alone);
     let refusals = refusals_during(&team, || {
@@ -100,7 +101,10 @@ fn while_it_is_down_injected_pods_are_rejected_and_all_else_goes_on() {
 
     let refusals = refusals_during(&team, || {
         team.sh(r#"helm upgrade cloudtaser "$CHART" -n cloudtaser-system -f "$CLOUDTASER_LAB_VALUES" --set operator.replicaCount=0"#);
-        team.wait("kubectl -n cloudtaser-system get pods", "No resources");
+        team.wait(
+            "kubectl -n cloudtaser-system get pods -l app.kubernetes.io/name=cloudtaser-operator",
+            "No resources",
+        );
         assert_has!(team.refusal(&team.pod(json!({}))), "failed calling webhook");
         let in_kube_system = |pod: Value| {
             let create = "kubectl -n kube-system create --dry-run=server -f -";

@@ -121,7 +121,12 @@ impl Reads {
 
         let gives_values = matches!(
             line.event,
-            Event::Delivery | Event::Rotation | Event::Exec | Event::Certificate | Event::Pull
+            Event::Delivery
+                | Event::Rotation
+                | Event::Exec
+                | Event::Certificate
+                | Event::Pull
+                | Event::Transit
         );
         let is_of_cluster = filter
             .cluster

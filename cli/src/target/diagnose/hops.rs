@@ -353,7 +353,7 @@ mod tests {
         );
         assert_eq!(
             reasons_under("store"),
-            "StoreNotAllowed StoreRejectsPort StoreReplyInvalid StoreRestored StoreSealed StoreUnavailable StoreUntrusted"
+            "KeyUnusable StoreNotAllowed StoreRejectsPort StoreReplyInvalid StoreRestored StoreSealed StoreUnavailable StoreUntrusted"
         );
         assert_eq!(part_named_by("Ready"), "Port and store");
         assert_eq!(part_named_by("ClusterSuspended"), "introduction");

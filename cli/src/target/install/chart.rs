@@ -13,7 +13,7 @@ use tracing::debug;
 
 use super::values::ValueOptions;
 use crate::charts::{self, run_helm};
-use crate::target::cluster::{Cluster, Installation, Settings};
+use crate::target::cluster::{Cluster, Installation, OPERATOR, Settings};
 
 /// How the chart's `checks.yaml` names the value, in its list of those that direct mode lacks.
 const MISSING_STORE_RANGE: &str = "networkPolicy.vaultCIDR=CIDR";
@@ -123,7 +123,8 @@ fn parse_release(json: &str) -> Result<Rendered> {
     let objects: Vec<Value> = serde_saphyr::from_multiple(manifest)?;
     let config_map = objects
         .iter()
-        .find_map(|object| ConfigMap::deserialize(object).ok())
+        .filter_map(|object| ConfigMap::deserialize(object).ok())
+        .find(|config_map| config_map.metadata.name.as_deref() == Some(OPERATOR))
         .context("the chart has no ConfigMap")?;
     let settings = Settings::of(&config_map)?;
     Ok(Rendered { objects, settings })

@@ -3,6 +3,7 @@
 mod enforcement;
 mod keys;
 mod parse;
+pub mod s3;
 mod values;
 
 pub use self::enforcement::{Enforcement, enforcement_of};

@@ -13,6 +13,7 @@ use super::keys::{
     INTERPOSER, REISSUE, REPLACE_FOLDERS, ROLE, ROTATION, ROTATION_SIGNAL, SCOPED, SCORE_DETAILS,
     SECRET_PATHS, STAND_INS, START_DEADLINE, is_ours, most_similar,
 };
+use super::s3::{self, S3Annotations};
 use super::values;
 
 #[derive(Debug, Default)]
@@ -33,6 +34,7 @@ pub struct Annotations {
     pub store_address: Option<String>,
     pub start_deadline: Option<String>,
     pub enforcement: Option<Enforcement>,
+    pub s3: Option<S3Annotations>,
 }
 
 /// The settings that a pod can give to all its containers, or to a single one.
@@ -62,6 +64,9 @@ impl Annotations {
                 .set(key, trim(value))
                 .map_err(|error| Invalid(format!("annotation {key}: {error}")))?;
         }
+        if let Some(s3) = &parsed.s3 {
+            s3.check_is_complete()?;
+        }
         Ok(parsed)
     }
 
@@ -71,6 +76,9 @@ impl Annotations {
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), Invalid> {
+        if let Some(name) = key.strip_prefix(s3::PREFIX) {
+            return self.s3.get_or_insert_default().set(name, value);
+        }
         match key {
             INJECT => self.inject = Some(values::boolean(value)?),
             CONTAINERS => self.set_containers(value)?,

@@ -1,7 +1,5 @@
 //! Adds the annotations and the label of an injected pod.
 
-use std::collections::BTreeMap;
-
 use cloudtaser_kube_api::annotations::{CLUSTER_KEY, EBPF, INJECTED_LABEL, STAND_INS};
 use cloudtaser_kube_api::stand_in;
 use cloudtaser_protocol::PublicKey;
@@ -9,7 +7,7 @@ use kube::api::ObjectMeta;
 use serde_json::json;
 
 use super::builder::{Location, PatchBuilder};
-use crate::admission::plan::Injection;
+use crate::admission::plan::{Injection, PodPlan};
 use crate::admission::pod::backups;
 
 pub fn add(
@@ -18,28 +16,14 @@ pub fn add(
     injection: &Injection<'_>,
     cluster_key: PublicKey,
 ) {
-    add_annotations(patch, metadata, injection, cluster_key);
-    add_label(patch, metadata);
-}
-
-fn add_annotations(
-    patch: &mut PatchBuilder,
-    metadata: &ObjectMeta,
-    injection: &Injection<'_>,
-    cluster_key: PublicKey,
-) {
-    let no_annotations = BTreeMap::new();
-    let annotations = metadata.annotations.as_ref().unwrap_or(&no_annotations);
-    let mut set = |key: &str, value: String| {
-        if annotations.get(key) != Some(&value) {
-            patch.add(Location::metadata().at("annotations").at(key), value);
-        }
-    };
-    set(CLUSTER_KEY, cluster_key.to_string());
-    set(backups::EXCLUDED, backups::exclusions(annotations));
-    if injection.pod.is_protected() {
-        set(EBPF, injection.pod.enforcement.as_str().into());
-    }
+    add_for_any_asker(patch, metadata, &injection.pod, cluster_key);
+    let annotations = metadata.annotations.clone().unwrap_or_default();
+    set(
+        patch,
+        metadata,
+        backups::EXCLUDED,
+        backups::exclusions(&annotations),
+    );
     if !injection.stand_ins.is_empty() {
         let mut served = stand_in::served_to(metadata);
         for (name, fingerprint) in &injection.stand_ins.fingerprints {
@@ -48,7 +32,37 @@ fn add_annotations(
         let entries = served
             .iter()
             .map(|(name, fingerprint)| format!("{name}:{fingerprint}"));
-        set(STAND_INS, Vec::from_iter(entries).join(","));
+        set(
+            patch,
+            metadata,
+            STAND_INS,
+            Vec::from_iter(entries).join(","),
+        );
+    }
+}
+
+/// What a pod needs for the broker to serve it, whether a wrapper or the S3 proxy asks.
+pub fn add_for_any_asker(
+    patch: &mut PatchBuilder,
+    metadata: &ObjectMeta,
+    pod: &PodPlan,
+    cluster_key: PublicKey,
+) {
+    set(patch, metadata, CLUSTER_KEY, cluster_key.to_string());
+    if pod.is_protected() {
+        set(patch, metadata, EBPF, pod.enforcement.as_str().into());
+    }
+    add_label(patch, metadata);
+}
+
+fn set(patch: &mut PatchBuilder, metadata: &ObjectMeta, key: &str, value: String) {
+    if metadata
+        .annotations
+        .as_ref()
+        .and_then(|annotations| annotations.get(key))
+        != Some(&value)
+    {
+        patch.add(Location::metadata().at("annotations").at(key), value);
     }
 }
 

@@ -10,6 +10,7 @@ mod hooks;
 mod mesh;
 mod metadata;
 mod resources;
+pub mod s3_proxy;
 mod stand_ins;
 mod startup_probe;
 mod steps;

@@ -122,12 +122,12 @@ fn copy_step(
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "resources": resources,
         "volumeMounts": mounts,
-        "securityContext": copy_step_security_context(spec, model, &capable),
+        "securityContext": security_context_like(spec, model, &capable),
     })
 }
 
 /// It has no setting that the pod's own containers could not have, or OpenShift would put the pod under other constraints.
-fn copy_step_security_context(spec: &PodSpec, model: &Container, capable: &[&Container]) -> Value {
+pub fn security_context_like(spec: &PodSpec, model: &Container, capable: &[&Container]) -> Value {
     let model_context = model.security_context.clone().unwrap_or_default();
     let pod_user = spec
         .security_context

@@ -27,7 +27,10 @@ pub fn add(patch: &mut PatchBuilder, spec: &PodSpec, targets: &[Target<'_>]) {
         missing.push(volume_for_a_wrapper(WRAPPER_VOLUME));
     }
     if !has_volume(spec, IDENTITY_VOLUME) {
-        missing.push(identity_volume(spec, targets));
+        let has_stand_ins = targets
+            .iter()
+            .any(|target| target.plan.stand_ins_setting.is_some());
+        missing.push(identity_volume(spec, has_stand_ins));
     }
     if !has_volume(spec, RUN_VOLUME) {
         // An app may write in a folder that has secret files, so only the pod's own memory limit bounds this volume.
@@ -78,16 +81,13 @@ fn volume_for_a_wrapper(name: &str) -> Value {
     json!({ "name": name, "emptyDir": { "medium": "Memory", "sizeLimit": "16Mi" } })
 }
 
-fn identity_volume(spec: &PodSpec, targets: &[Target<'_>]) -> Value {
+pub fn identity_volume(spec: &PodSpec, may_have_stand_ins: bool) -> Value {
     let token = json!({ "path": "token", "audience": POD_TOKEN_AUDIENCE, "expirationSeconds": token_seconds(spec) });
     let mut items = vec![
         annotation_as_file(CLUSTER_KEY, "cluster-key"),
         annotation_as_file(CHECK, CHECK_FILE),
     ];
-    if targets
-        .iter()
-        .any(|target| target.plan.stand_ins_setting.is_some())
-    {
+    if may_have_stand_ins {
         items.push(annotation_as_file(REISSUE, REISSUE_FILE));
     }
     let sources = json!([{ "serviceAccountToken": token }, { "downwardAPI": { "items": items } }]);

@@ -7,6 +7,7 @@ mod injection;
 mod lifecycle;
 mod pod_plan;
 mod resolver;
+pub mod s3_proxy;
 mod secrets;
 mod selection;
 pub mod stand_ins;

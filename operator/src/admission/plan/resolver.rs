@@ -18,6 +18,7 @@ use super::capabilities::{self, CapabilityPlan};
 use super::config::{self, ConfigChoice};
 use super::injection::{ImageFacts, Injection, Target};
 use super::pod_plan::PodPlan;
+use super::s3_proxy::S3Plan;
 use super::secrets::Plan;
 use crate::admission::cluster::Cluster;
 use crate::admission::pod::{check_can_be_injected, platform};
@@ -78,16 +79,7 @@ impl Resolver {
             }
             check_can_be_injected(metadata, spec, &self.settings.wrapper.platforms)?;
         }
-        let mut pod_plan = PodPlan::new(wishes, metadata, spec, &self.settings)?;
-        if wishes.subject != Subject::Template && !uses_cluster_dns(spec) {
-            // The pod keeps its own resolvers, which may not know the Service. So it gets the Service's address.
-            pod_plan.broker = look_up_broker(&pod_plan.broker).await?;
-            tracing::debug!(
-                namespace,
-                broker = pod_plan.broker,
-                "a pod with its own DNS gets the broker's address"
-            );
-        }
+        let pod_plan = self.pod_plan(metadata, spec, wishes).await?;
         let config = if wishes.opts_in {
             let configs = self.cluster.configs(namespace).await?;
             config::choose(namespace, configs, wishes.config.as_deref())?
@@ -105,6 +97,39 @@ impl Resolver {
             warnings,
         )
         .map(Some)
+    }
+
+    /// Returns nothing for a pod that does not ask for the S3 proxy.
+    pub async fn plan_s3_proxy(
+        &self,
+        metadata: &ObjectMeta,
+        spec: &PodSpec,
+        subject: Subject,
+    ) -> Result<Option<S3Plan>> {
+        let Some((wished, wishes)) = Wishes::read_for_s3_proxy(metadata, spec, subject)? else {
+            return Ok(None);
+        };
+        check_can_be_injected(metadata, spec, &self.settings.wrapper.platforms)?;
+        let pod_plan = self.pod_plan(metadata, spec, &wishes).await?;
+        S3Plan::new(&wished, spec, pod_plan).map(Some)
+    }
+
+    async fn pod_plan(
+        &self,
+        metadata: &ObjectMeta,
+        spec: &PodSpec,
+        wishes: &Wishes,
+    ) -> Result<PodPlan> {
+        let mut pod_plan = PodPlan::new(wishes, metadata, spec, &self.settings)?;
+        if wishes.subject != Subject::Template && !uses_cluster_dns(spec) {
+            // The pod keeps its own resolvers, which may not know the Service. So it gets the Service's address.
+            pod_plan.broker = look_up_broker(&pod_plan.broker).await?;
+            tracing::debug!(
+                broker = pod_plan.broker,
+                "a pod with its own DNS gets the broker's address"
+            );
+        }
+        Ok(pod_plan)
     }
 
     /// Makes the plan, and adds all else that the patch needs. Returns nothing if no container is to be injected yet.

@@ -4,11 +4,12 @@ use anyhow::{Context, Result, ensure};
 use cloudtaser_kube_api::annotations::ALLOW_EXEC_LABEL;
 use cloudtaser_kube_api::exec_windows::open_window;
 use cloudtaser_kube_api::pod::workload_name;
+use cloudtaser_protocol::s3;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use crate::admission::cluster::Cluster;
-use crate::admission::pod::layout::is_injected;
+use crate::admission::pod::layout::{init_containers, is_injected};
 
 /// It does not look at the namespace's label. The webhook's selector leaves out a namespace that allows access, so that
 /// permission holds even while the operator is down.
@@ -27,4 +28,11 @@ pub async fn check(cluster: &Cluster, namespace: &str, pod: &Pod, action: &str) 
         workload_name(&pod.metadata)
     );
     Ok(())
+}
+
+pub fn has_s3_sidecar(pod: &Pod) -> bool {
+    pod.spec
+        .iter()
+        .flat_map(init_containers)
+        .any(|container| container.name == s3::CONTAINER)
 }

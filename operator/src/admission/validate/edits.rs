@@ -5,7 +5,7 @@ use cloudtaser_kube_api::annotations::{
     self, Annotations, CHECK, CLUSTER_KEY, INJECT, INJECTED_LABEL, REISSUE,
 };
 use cloudtaser_kube_api::pod::containers;
-use cloudtaser_protocol::PublicKey;
+use cloudtaser_protocol::{PublicKey, s3};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -60,7 +60,7 @@ fn check_images(old: &Pod, new: &Pod) -> Result<()> {
     let old_containers = old.spec.iter().flat_map(containers);
     let new_containers = new.spec.iter().flat_map(containers);
     for (before, after) in old_containers.zip(new_containers) {
-        if is_our_step(&before.name) || is_wrapped(before) {
+        if is_our_step(&before.name) || is_wrapped(before) || before.name == s3::CONTAINER {
             ensure!(
                 before.image == after.image,
                 "the image of the injected container {} cannot be changed. {NEXT_STEP}",

@@ -16,13 +16,13 @@ use cloudtaser_kube_api::config::CloudTaserConfig;
 use cloudtaser_kube_api::enrols;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
 use cloudtaser_protocol::{PublicKey, Refusal};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use tokio::sync::watch;
 
 use self::outages::Outages;
 use self::template::Template;
 use crate::admission::cluster::Cluster;
-use crate::admission::plan::{Resolver, choose_store};
+use crate::admission::plan::{PodPlan, Resolver, choose_store};
 use crate::admission::request::{Request, read_as};
 use crate::admission::response::Approval;
 use crate::admission::wishes::{Subject, Wishes};
@@ -78,6 +78,17 @@ impl Validator {
                     access::check(&self.cluster, namespace, &pod, sub_resource).await?;
                 }
             }
+            ("pods", "portforward", _) => {
+                // It reaches loopback, where a sidecar gives out objects in the clear.
+                if let Some(pod) = self
+                    .cluster
+                    .pod(namespace, name)
+                    .await?
+                    .filter(access::has_s3_sidecar)
+                {
+                    access::check(&self.cluster, namespace, &pod, "port-forward").await?;
+                }
+            }
             ("pods", "ephemeralcontainers", _) => {
                 let pod = read_as(&request.object)?;
                 access::check(&self.cluster, namespace, &pod, "an ephemeral container").await?;
@@ -102,6 +113,14 @@ impl Validator {
     async fn check_new_pod(&self, request: &Request, warnings: &mut Vec<String>) -> Result<()> {
         let pod: Pod = read_as(&request.object)?;
         let spec = pod.spec.as_ref().context("the pod has no spec")?;
+        if let Some(plan) = self
+            .resolver
+            .plan_s3_proxy(&pod.metadata, spec, Subject::FinishedPod)
+            .await?
+        {
+            new_pod::check_has_s3_proxy(&pod, spec, &plan)?;
+            self.check_own_node(spec, &plan.pod).await?;
+        }
         let platforms = &self.settings.wrapper.platforms;
         let Some(wishes) = Wishes::read(&pod.metadata, spec, Subject::FinishedPod, platforms)?
         else {
@@ -117,9 +136,12 @@ impl Validator {
             return Ok(());
         };
         new_pod::check_follows_plan(&pod, spec, &plan)?;
+        self.check_own_node(spec, &plan.pod).await
+    }
 
-        // A pod that names its node gets no binding, so its node is checked here.
-        if plan.pod.is_protected()
+    /// A pod that names its node gets no binding, so its node is checked here.
+    async fn check_own_node(&self, spec: &PodSpec, plan: &PodPlan) -> Result<()> {
+        if plan.is_protected()
             && let Some(node) = &spec.node_name
             && !node.is_empty()
         {
@@ -139,6 +161,10 @@ impl Validator {
         };
         let metadata = &template.metadata;
         let spec = &template.spec;
+        template.check_s3_proxy_is_not_misplaced()?;
+        self.resolver
+            .plan_s3_proxy(metadata, spec, Subject::Template)
+            .await?;
         let platforms = &self.settings.wrapper.platforms;
         let Some(wishes) = Wishes::read(metadata, spec, Subject::Template, platforms)? else {
             return template.check_opt_in_is_not_misplaced();

@@ -9,6 +9,7 @@ use cloudtaser_protocol::launch::COPY_STEP;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::ResourceExt;
 
+use crate::admission::plan::s3_proxy::{S3Plan, proxy_in};
 use crate::admission::plan::{Plan, wrapper_settings};
 use crate::admission::pod::layout::{is_injected, is_wrapped};
 
@@ -45,6 +46,15 @@ pub fn check_follows_plan(pod: &Pod, spec: &PodSpec, plan: &Plan) -> Result<()> 
     ensure!(
         enforcement_of(pod.annotations()) == plan.pod.enforcement,
         "the pod lacks the annotation {EBPF}. {ADVICE}"
+    );
+    Ok(())
+}
+
+pub fn check_has_s3_proxy(pod: &Pod, spec: &PodSpec, plan: &S3Plan) -> Result<()> {
+    let has_proxy = proxy_in(spec).is_some_and(|proxy| has_settings(proxy, &plan.settings));
+    ensure!(
+        has_proxy && is_injected(pod) && enforcement_of(pod.annotations()) == plan.pod.enforcement,
+        "the pod does not have the S3 proxy as its annotations ask. {ADVICE}"
     );
     Ok(())
 }

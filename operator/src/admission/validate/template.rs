@@ -1,7 +1,7 @@
 //! Finds a workload's pod template, and refuses the mistakes that only a workload can have.
 
 use anyhow::{Result, bail};
-use cloudtaser_kube_api::annotations::{CONTAINERS, INJECT};
+use cloudtaser_kube_api::annotations::{CONTAINERS, INJECT, s3};
 use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 use kube::api::ObjectMeta;
 use serde_json::Value;
@@ -63,6 +63,26 @@ impl<'a> Template<'a> {
                     "{INJECT} is on the workload, where it does nothing. Move it into the pod template"
                 );
             }
+        }
+        Ok(())
+    }
+
+    /// The app would then write to its bucket in the clear.
+    pub fn check_s3_proxy_is_not_misplaced(&self) -> Result<()> {
+        let key = format!("{}backend", s3::PREFIX);
+        let is_outside = OUTER_ANNOTATIONS.iter().any(|pointer| {
+            self.workload
+                .pointer(pointer)
+                .is_some_and(|all| all.get(&key).is_some())
+        });
+        if is_outside
+            && self
+                .metadata
+                .annotations
+                .as_ref()
+                .is_none_or(|all| !all.contains_key(&key))
+        {
+            bail!("{key} is on the workload, where it does nothing. Move it into the pod template");
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 use cloudtaser_kube_api::annotations::{Annotations, CONTAINERS};
 use cloudtaser_kube_api::pod::containers;
+use cloudtaser_protocol::s3;
 use k8s_openapi::api::core::v1::PodSpec;
 use kube::api::ObjectMeta;
 
@@ -22,7 +23,7 @@ pub fn choose<'a>(
 ) -> Result<BTreeSet<&'a str>> {
     let candidates: Vec<&str> = containers(spec)
         .map(|container| container.name.as_str())
-        .filter(|name| !is_mesh_container(name) && !is_our_step(name))
+        .filter(|name| !is_mesh_container(name) && !is_our_step(name) && *name != s3::CONTAINER)
         .collect();
     let listed = annotations.containers.as_ref();
     for name in listed

@@ -9,6 +9,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
+use cloudtaser_kube_api::annotations::s3::S3Annotations;
 use cloudtaser_kube_api::annotations::{Annotations, Enforcement, INJECT, Scope};
 use cloudtaser_kube_api::{pod, secret_references};
 use cloudtaser_protocol::launch::Rotation;
@@ -94,6 +95,25 @@ impl Wishes {
             return Ok(None);
         }
         Ok(Some(wishes))
+    }
+
+    /// The S3 proxy needs no opt-in, and of the other wishes only those for the whole pod.
+    pub fn read_for_s3_proxy(
+        metadata: &ObjectMeta,
+        spec: &PodSpec,
+        subject: Subject,
+    ) -> Result<Option<(S3Annotations, Self)>> {
+        let Some(all) = &metadata.annotations else {
+            return Ok(None);
+        };
+        let mut annotations = Annotations::parse(all)?;
+        let wished = annotations.s3.take();
+        Ok(wished.map(|wished| {
+            (
+                wished,
+                Self::from_annotations(annotations, spec, &BTreeSet::new(), subject),
+            )
+        }))
     }
 
     fn from_annotations(

@@ -80,7 +80,10 @@ impl Caller {
         } = match reply.outcome.unwrap() {
             wire::vouch_reply::Outcome::Vouched(vouched) => vouched,
             wire::vouch_reply::Outcome::Refusal(refusal) => return Err(refusal),
-            other => panic!("{other:?}"),
+            wire::vouch_reply::Outcome::Heard(_) => {
+                return Err(cloudtaser_protocol::Reason::Other
+                    .refuse("the broker has answered by itself", ""));
+            }
         };
         let request = FetchRequest {
             voucher,
@@ -116,6 +119,7 @@ impl Caller {
             wire::fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
             wire::fetch_reply::Outcome::Refusal(refusal) => Err(refusal),
             wire::fetch_reply::Outcome::Notice(_) => Ok(wire::Delivery::default()),
+            wire::fetch_reply::Outcome::KeyReply(_) => Ok(wire::Delivery::default()),
             wire::fetch_reply::Outcome::PullReply(reply) => Ok(wire::Delivery {
                 variables: Vec::from_iter(reply.credentials.into_iter().map(|credential| {
                     wire::Variable {

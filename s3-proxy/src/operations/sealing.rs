@@ -1,0 +1,99 @@
+//! Encrypts a client's body on its way to the backend.
+//!
+//! The last frame only leaves once the body has passed all its checks. Otherwise the backend gets too few bytes, and
+//! keeps nothing.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use cloudtaser_object_format::PartSealer;
+use cloudtaser_object_format::sizes::{FRAME_BYTES, stored_part_size};
+
+use super::Proxy;
+use crate::backend::Call;
+use crate::eu::data_keys::{Grant, Keys};
+use crate::metrics::Metrics;
+use crate::s3::error::{Error, Result};
+use crate::s3::stream::{ByteStream, Reader, Source};
+
+pub struct Sealing {
+    content: Reader,
+    sealer: PartSealer,
+    left: u64,
+    trailer: Option<Vec<u8>>,
+    grant: Arc<Grant>,
+    metrics: Arc<Metrics>,
+}
+
+impl Sealing {
+    pub fn new(
+        proxy: &Proxy,
+        keys: &Keys,
+        part_number: u16,
+        size: u64,
+        content: ByteStream,
+    ) -> Result<Self> {
+        Ok(Self {
+            content: Reader::new(content),
+            sealer: PartSealer::new(&keys.object, part_number)?,
+            left: size,
+            trailer: None,
+            grant: keys.grant.clone(),
+            metrics: proxy.metrics.clone(),
+        })
+    }
+
+    pub fn with_trailer(self, trailer: Vec<u8>) -> Self {
+        Self {
+            trailer: Some(trailer),
+            ..self
+        }
+    }
+
+    /// One frame or none goes as a whole. An empty body would never be read otherwise, and so never checked.
+    pub async fn into_body_of(self, call: Call) -> Result<Call> {
+        let length = stored_part_size(self.left) + self.trailer.as_ref().map_or(0, Vec::len) as u64;
+        if self.left > FRAME_BYTES {
+            return Ok(call.stream(length, self.into_stream()));
+        }
+        Ok(call.bytes(
+            Reader::new(self.into_stream())
+                .read_to_end(length as usize)
+                .await?,
+        ))
+    }
+
+    async fn check_content_has_ended(&mut self) -> Result<()> {
+        if self.content.is_at_end().await? {
+            Ok(())
+        } else {
+            Err(Error::incomplete_body())
+        }
+    }
+}
+
+impl Source for Sealing {
+    async fn next_piece(&mut self) -> Result<Option<Bytes>> {
+        if self.left == 0 {
+            self.check_content_has_ended().await?;
+            return Ok(self.trailer.take().map(Bytes::from));
+        }
+        self.grant.check()?;
+        let length = self.left.min(FRAME_BYTES);
+        let mut frame = self.sealer.start_frame(length as usize);
+        if !self
+            .content
+            .append_exactly(length as usize, &mut frame)
+            .await?
+        {
+            return Err(Error::incomplete_body());
+        }
+        self.left -= length;
+        if self.left == 0 {
+            self.check_content_has_ended().await?;
+        }
+        self.sealer.seal(&mut frame, self.left == 0)?;
+        self.metrics.count_encrypted(length);
+        Ok(Some(frame.into()))
+    }
+}

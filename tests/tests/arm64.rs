@@ -22,7 +22,14 @@ use cloudtaser_rig::store::{Storage, Store};
 static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/build-arm64");
     let shell = Shell::new("build", &build_folder().unwrap()).unwrap();
-    shell.for_cargo().run(script).unwrap().trim().into()
+    let target = build_folder().unwrap().join("..");
+    shell
+        .for_cargo()
+        .with("CARGO_TARGET_DIR", target)
+        .run(script)
+        .unwrap()
+        .trim()
+        .into()
 });
 
 /// The agent runs as in its DaemonSet: with two capabilities, which on Debian do not allow `perf_event_open`.

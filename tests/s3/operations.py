@@ -176,6 +176,8 @@ def signatures():
     assert refusal(backend.get_bucket_policy, Bucket=bucket) == "NoSuchBucketPolicy"
     backend.put_bucket_policy(Bucket=bucket, Policy=policy)
     assert refusal(proxy.put_object, **place, Body=b"more", WriteOffsetBytes=70_000) == "NotImplemented"
+    own_key = {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}
+    assert refusal(proxy.put_object, **place, Body=b"more", **own_key) == "InvalidArgument"
 
 
 def post(form, content, later_fields=(), **changes):

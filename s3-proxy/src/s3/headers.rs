@@ -34,13 +34,15 @@ const OF_ANY_REQUEST: [&str; 5] = [
     "x-amz-request-payer",
 ];
 /// To ignore one of these would change what the request means.
-const REFUSED: [&str; 6] = [
-    "x-amz-copy-source-server-side-encryption-customer-",
+const REFUSED: [&str; 4] = [
     "x-amz-if-match-size",
     "x-amz-meta-snowball-auto-extract",
     "x-amz-rename-source",
-    "x-amz-server-side-encryption-customer-",
     "x-amz-write-offset-bytes",
+];
+const CLIENTS_OWN_KEY: [&str; 2] = [
+    "x-amz-copy-source-server-side-encryption-customer-",
+    "x-amz-server-side-encryption-customer-",
 ];
 /// They are about the stored bytes.
 const NOT_FOR_CLIENTS: [&str; 4] = [
@@ -88,6 +90,15 @@ impl Headers for HeaderMap {
 }
 
 pub fn check_supported(headers: &HeaderMap) -> Result<()> {
+    // S3 also answers 400 where it cannot take such a key.
+    if headers
+        .keys()
+        .any(|name| starts_with_any(name, &CLIENTS_OWN_KEY))
+    {
+        return Err(Error::invalid_argument(
+            "The encryption proxy takes no key from a client, since that would reach the bucket's provider. Turn SSE-C off.",
+        ));
+    }
     match headers.keys().find(|name| starts_with_any(name, &REFUSED)) {
         Some(name) => Err(Error::not_implemented(format!("the header {name}"))),
         None => Ok(()),

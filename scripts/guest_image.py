@@ -13,7 +13,7 @@ from pathlib import Path
 
 PACKAGES = (
     "systemd systemd-sysv dbus udev kmod procps iproute2 busybox-static openssh-server sudo curl ca-certificates "
-    "containerd runc containernetworking-plugins iptables gdb-minimal bpftool"
+    "containerd runc containernetworking-plugins iptables gdb-minimal bpftool cryptsetup-bin dmsetup"
 )
 # Debian's kernel has these as modules, so an initramfs must mount the disk.
 BOOT_MODULES = ["virtio_pci", "virtio_blk", "virtio_net", "virtio_rng", "crc32c_generic", "ext4"]

@@ -16,18 +16,18 @@ NODE_AGENT = "cloudtaser-node-agent"
 # In the order of the PATH, where Helm 4 must come before Helm 3.
 TOOLS = ["openssl", "kubernetes", "helm", "helm3", "openbao", "vault", "tini", "postgresql", "runtimes", "musl"]
 TOOLS += ["node", "runtime", "promtool", "skopeo", "busybox", "servers", "qemu", "guest"]
-TOOLS += ["opentofu", "qemu-user", "qemu-arm64", "arm64-guest"]
+TOOLS += ["opentofu", "qemu-user", "qemu-arm64", "arm64-guest", "disk-tools"]
 TOOLS += ["minio", "garage", "s3-clients", "boto3"]
 
 RIG = {"kubernetes", "helm", "openbao", STATIC_WRAPPER}
 RIG |= {"cloudtaser-rig", "cloudtaser-cli", "cloudtaser-port", "cloudtaser-relay", "cloudtaser-operator"}
 LAB = RIG | {"node", "runtime", "skopeo", "tini", "busybox", "cloudtaser-images", DIRECT_WRAPPER}
 LAB |= {"cloudtaser-node-service", "cloudtaser-s3-proxy"}
-GUEST = LAB | {"qemu", "guest", "cloudtaser-release", NODE_AGENT}
+GUEST = LAB | {"qemu", "guest", "cloudtaser-release", NODE_AGENT, "cloudtaser-volume-plugin", "disk-tools"}
 
 BY_PROGRAM = {"black_box": RIG, "node": LAB, "agent": GUEST, "guest": GUEST, "trial": LAB | {NODE_AGENT}}
 BY_PROGRAM["arm64"] = RIG | {"qemu-user", "qemu-arm64", "arm64-guest", "busybox"}
-BY_PROGRAM["agent"] = GUEST | {"minio"}
+BY_PROGRAM["agent"] = GUEST | {"minio", "servers"}
 # In place of the program's entry.
 BY_MODULE = {
     ("black_box", "chart"): {"kubernetes", "helm", "cloudtaser-rig"},

@@ -61,6 +61,8 @@ IMAGE_ROOTS = {
 }
 # What the arm64 programs are linked against or load, beside the old C library.
 ARM64_LIBRARIES = ["libc6", "libgcc-s1", "libelf1", "libelf-dev", "zlib1g", "zlib1g-dev", "libzstd1"]
+# What the volume plugin's image takes its tools from.
+DISK_TOOLS = ["cryptsetup-bin", "e2fsprogs", "mount", "rsync", "util-linux", "xfsprogs"]
 ARM64_GUEST = ["busybox-static", "util-linux", "libcap-ng0", "libc6", "libgcc-s1", "libelf1t64", "zlib1g", "libzstd1"]
 
 
@@ -219,11 +221,26 @@ def unpack_arm64_libraries(folder: Path) -> None:
     """They are of the host's Debian release, as the cross compiler's own C library is."""
     suite = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
     unpack(ARM64_LIBRARIES, folder / "root", arm64_lists(folder, suite))
-    # Debian 12's links name their targets from the root, which would be the host's.
-    for link in (folder / "root").rglob("*"):
+    make_links_relative(folder / "root")
+
+
+def make_links_relative(root: Path) -> None:
+    """Debian 12's links name their targets from the root, which would be the host's."""
+    for link in root.rglob("*"):
         if link.is_symlink() and os.path.isabs(target := os.readlink(link)):
             link.unlink()
-            link.symlink_to(os.path.relpath(folder / "root" / target.lstrip("/"), link.parent))
+            link.symlink_to(os.path.relpath(root / target.lstrip("/"), link.parent))
+
+
+def unpack_disk_tools(is_arm64: bool, folder: Path) -> None:
+    """They are of the host's Debian release, whose C library a quick build of the plugin needs."""
+    suite = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
+    options = arm64_lists(folder, suite) if is_arm64 else private_lists(folder, [suite], [])
+    query = ["apt-cache", *options, "depends", "--recurse", "--important", *DISK_TOOLS]
+    reachable = subprocess.check_output(query, text=True).splitlines()
+    libraries = filter(re.compile(r"(?!lib(python|sqlite|db|ncurses|readline))(lib|zlib)[^:]*").fullmatch, reachable)
+    unpack([*DISK_TOOLS, *libraries], folder / "disk-tools-root", options)
+    make_links_relative(folder / "disk-tools-root")
 
 
 def unpack_arm64_guest(folder: Path) -> None:
@@ -276,6 +293,8 @@ def locate(tool: str) -> Path:
         return locate_arm64_rust()
     if tool == "arm64-libraries":
         return cached([tool], unpack_arm64_libraries) / "root"
+    if tool in ("disk-tools", "arm64-disk-tools"):
+        return cached([tool, *DISK_TOOLS], partial(unpack_disk_tools, tool != "disk-tools"))
     if tool == "arm64-guest":
         return cached([tool], unpack_arm64_guest)
     if tool == "guest":

@@ -13,13 +13,14 @@ mod s3;
 mod stand_ins;
 mod store;
 mod templates;
+mod volumes;
 mod wire;
 
 /// Returns how many of its parsers accepted the input.
 pub type Target = fn(&[u8]) -> usize;
 
 /// Each has a folder of that name in `seeds/`.
-pub const TARGETS: [(&str, Target); 13] = [
+pub const TARGETS: [(&str, Target); 14] = [
     ("audit-file", audit_file::run),
     ("containers", containers::run),
     ("credentials", credentials::run),
@@ -32,6 +33,7 @@ pub const TARGETS: [(&str, Target); 13] = [
     ("stand-ins", stand_ins::run),
     ("store", store::run),
     ("templates", templates::run),
+    ("volumes", volumes::run),
     ("wire", wire::run),
 ];
 
@@ -64,6 +66,9 @@ mod failure;
 #[allow(dead_code)]
 #[path = "../../operator/src/failure_events.rs"]
 mod failure_events;
+#[allow(dead_code)]
+#[path = "../../volume-plugin/src/header.rs"]
+mod header;
 #[allow(dead_code)]
 #[path = "../../node-service/src/kubelet.rs"]
 mod kubelet;

@@ -15,6 +15,7 @@ mod link;
 mod public_key;
 mod run;
 mod settings;
+mod shielded_claims;
 mod stand_ins;
 mod webhook;
 

@@ -27,7 +27,9 @@ use crate::leader::Leadership;
 use crate::link::{self, LinkController};
 use crate::settings::Settings;
 use crate::webhook::{self, Traffic, WebhookReconciler};
-use crate::{cluster_key, config_status, copies, injected_pods, public_key, stand_ins};
+use crate::{
+    cluster_key, config_status, copies, injected_pods, public_key, shielded_claims, stand_ins,
+};
 
 /// The port is an uncommon one, because admission takes it out of a pod's service mesh for every destination.
 const DEFAULT_BROKER_PORT: u16 = 7843;
@@ -148,6 +150,12 @@ async fn start(options: Options) -> Result<Running> {
             node_services: &node_services,
         };
         agent_client = starter.start_agent_tasks(&settings)?;
+        if settings.shield.is_some() {
+            let api = api.clone();
+            starter
+                .tasks
+                .spawn(leadership.while_leading(move || shielded_claims::run(api.clone())));
+        }
         webhook_traffic =
             Some(starter.start_webhook(address.ip(), settings, link_controller.readiness())?);
         starter.start_leader_tasks(direct_store.clone());

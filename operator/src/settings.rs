@@ -26,6 +26,8 @@ pub struct Settings {
     /// Whether the chart has the node service's DaemonSet.
     #[serde(default)]
     pub node_service: bool,
+    /// This is absent while Volume Shield is off.
+    pub shield: Option<Shield>,
     /// This is absent while the node agent is off.
     pub agent: Option<AgentSettings>,
     direct: Option<Direct>,
@@ -65,6 +67,10 @@ pub struct S3Proxy {
     /// Of a sidecar.
     pub resources: serde_json::Value,
 }
+
+/// Only the CLI reads what is in it.
+#[derive(Deserialize)]
+pub struct Shield {}
 
 /// How the operator reaches image registries. Every field has a default, because Helm drops a value that is set to
 /// null.

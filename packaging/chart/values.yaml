@@ -112,6 +112,19 @@ node:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 128Mi}
 
+# Volume Shield encrypts annotated claims. It adds a privileged container to the node service's pods.
+shield:
+  enabled: false
+  image:
+    repository: localhost/cloudtaser/volume-plugin
+    tag: ""
+    pullPolicy: IfNotPresent
+  # Null means /var/lib/kubelet, and on k0s its own.
+  kubeletDir: null
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 512Mi}
+
 ebpf:
   enabled: true
   image:

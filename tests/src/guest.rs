@@ -1,7 +1,9 @@
-//! A Debian host under qemu, with its own kernel and systemd. Whatever happens to its disk is forgotten.
+//! A Debian host under qemu, with its own kernel and systemd. Whatever happens to its own disk is forgotten.
 
-use std::fs;
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -14,12 +16,17 @@ use crate::shell::{Ran, Shell};
 pub const HOST_ADDRESS: &str = "10.87.0.1";
 pub const GUEST_ADDRESS: &str = "10.87.0.2";
 
+/// Its other disks, which start blank. Each is a file of that name in its folder.
+const DISKS: [&str; 6] = ["vdb", "vdc", "vdd", "vde", "vdf", "vdg"];
+const DISK_BYTES: u64 = 400 << 20;
+
 const SSH: &str = r#"ssh -F "$SETTINGS" guest "$LINE""#;
 const BOOT_PATIENCE: Duration = Duration::from_secs(240);
 
 pub struct Guest {
     /// On the machine that runs qemu.
     outside: Shell,
+    folder: PathBuf,
     /// Absent where another process runs it.
     qemu: Option<Daemon>,
 }
@@ -50,6 +57,11 @@ impl Guest {
                 folder.display()
             ),
         )?;
+        let mut disks = String::new();
+        for name in DISKS {
+            File::create(folder.join(name))?.set_len(DISK_BYTES)?;
+            disks += &format!("-drive=file={name},id={name},format=raw,if=virtio\n");
+        }
         let command = format!(
             "{qemu}/lib/x86_64-linux-gnu/ld-linux-x86-64.so.2
             --library-path={qemu}/lib/x86_64-linux-gnu:{qemu}/usr/lib/x86_64-linux-gnu
@@ -65,6 +77,7 @@ impl Guest {
             -kernel={image}/vmlinuz
             -initrd={image}/initrd
             -drive=file={image}/disk.img,format=raw,if=virtio,snapshot=on
+            {disks}-monitor=unix:monitor,server=on,wait=off
             -device=virtio-rng-pci
             -netdev=tap,id=cable,ifname=tap0,script=no,downscript=no
             -device=virtio-net-pci,netdev=cable,romfile=
@@ -85,6 +98,7 @@ impl Guest {
     pub fn started_in(folder: &Path, outside: &Shell) -> Self {
         Self {
             outside: outside.with("SETTINGS", folder.join("ssh")),
+            folder: folder.into(),
             qemu: None,
         }
     }
@@ -111,20 +125,48 @@ impl Guest {
     }
 
     pub fn reboot(&self) -> Result<()> {
-        self.restart_by("systemctl reboot")
+        self.restart_by(|| self.attempt("systemctl reboot", "").map(drop))
     }
 
     /// As when its host fails: nothing is stopped first.
     pub fn reset(&self) -> Result<()> {
-        self.restart_by("sync && systemd-run --on-active 1 --timer-property AccuracySec=1ms systemctl reboot --force --force")
+        let command = "sync && systemd-run --on-active 1 --timer-property AccuracySec=1ms systemctl reboot --force --force";
+        self.restart_by(|| self.attempt(command, "").map(drop))
+    }
+
+    /// Whatever its kernel has not written to its other disks is lost. Only its own file system is flushed first.
+    pub fn cut_power(&self) -> Result<()> {
+        self.run("sync --file-system /")?;
+        self.restart_by(|| self.tell_qemu("system_reset"))
+    }
+
+    pub fn disk_file(&self, name: &str) -> PathBuf {
+        self.folder.join(name)
+    }
+
+    pub fn grow_disk(&self, name: &str, size: &str) -> Result<()> {
+        self.tell_qemu(&format!("block_resize {name} {size}"))
+    }
+
+    /// It returns once qemu has answered a second command, and so has finished the first.
+    fn tell_qemu(&self, command: &str) -> Result<()> {
+        let mut monitor = UnixStream::connect(self.folder.join("monitor"))?;
+        monitor.set_read_timeout(Some(BOOT_PATIENCE))?;
+        writeln!(monitor, "{command}\ninfo status")?;
+        let mut lines = BufReader::new(monitor).lines().map_while(Result::ok);
+        ensure!(
+            lines.any(|line| line.contains("VM status")),
+            "qemu did not take `{command}`"
+        );
+        Ok(())
     }
 
     /// It comes back with one processor. Under emulation a reset can leave the second without its timer, which stalls
     /// the kernel.
-    fn restart_by(&self, command: &str) -> Result<()> {
+    fn restart_by(&self, cause: impl FnOnce() -> Result<()>) -> Result<()> {
         const BOOT: &str = "cat /proc/sys/kernel/random/boot_id";
         let before = self.run(BOOT)?;
-        self.attempt(command, "")?;
+        cause()?;
         self.outside
             .attempt(r#"ssh -F "$SETTINGS" -O exit guest"#, "")?;
         self.wait_until("the guest to come back", || {

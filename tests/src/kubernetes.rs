@@ -213,10 +213,9 @@ impl Kubernetes {
         let name = format!("app-{:08x}", fastrand::u32(..));
         let fields = spec.as_object_mut().context("the spec is no object")?;
         fields.insert("serviceAccountName".into(), account.into());
-        fields.insert(
-            "containers".into(),
-            json!([{ "name": CONTAINER, "image": "example/app:1" }]),
-        );
+        fields
+            .entry("containers")
+            .or_insert(json!([{ "name": CONTAINER, "image": "example/app:1" }]));
         let pod = self.api(
             "POST",
             &format!("{base}/pods"),

@@ -86,7 +86,7 @@ fn a_release_is_signed_and_whole_and_needs_no_new_c_library() {
         sha256sum --check manifest.txt
         1.2.3/cloudtaser-cli-linux-"$(uname -m)" source install port --type=linux --dry-run | cmp - install-port.sh"#,
     );
-    assert_eq!(checked.matches(": OK").count(), 31, "{checked}");
+    assert_eq!(checked.matches(": OK").count(), 32, "{checked}");
     let architectures = sh(
         folder.path(),
         r#"cd public/1.2.3
@@ -96,7 +96,7 @@ fn a_release_is_signed_and_whole_and_needs_no_new_c_library() {
     );
     assert_eq!(
         architectures,
-        "7 amd64 arm64\narm64\nplatforms: [linux/amd64, linux/arm64]\n"
+        "8 amd64 arm64\narm64\nplatforms: [linux/amd64, linux/arm64]\n"
     );
     let newest = sh(
         folder.path(),

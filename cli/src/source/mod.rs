@@ -27,6 +27,7 @@ mod status;
 mod teardown;
 mod transit_keys;
 mod unit;
+mod volumes;
 mod withdraw;
 mod write_chart;
 
@@ -73,6 +74,9 @@ enum Command {
     /// Say which Ports the store and the clusters trust
     #[command(subcommand)]
     Ports(ports::Command),
+    /// Show the shielded volumes, allow a format or a repair, or rewrap or destroy keys
+    #[command(subcommand)]
+    Volumes(volumes::Command),
     /// After a restore of the store: settle the withdrawals that it has lost and the Port upholds. Needs an admin token
     #[command(subcommand)]
     Restore(restore::Command),
@@ -113,6 +117,7 @@ pub async fn run(Arguments { host, command }: Arguments) -> Result<()> {
 async fn run_for_pods(port: &PodPort, mut host: Host, command: Command) -> Result<()> {
     let needs_only_the_key = match &command {
         Command::Relay(_) | Command::Introduce(_) | Command::Clusters(_) => true,
+        Command::Volumes(command) => !command.needs_an_admin_token(),
         Command::Ports(command) => matches!(
             command,
             ports::Command::List { .. } | ports::Command::RotateTicketKey
@@ -144,6 +149,7 @@ async fn run_here(host: Host, command: Command) -> Result<()> {
         Command::Grants(command) => grants::run(&host, command).await,
         Command::Clusters(command) => clusters::run(&host, command).await,
         Command::Ports(command) => ports::run(&host, command).await,
+        Command::Volumes(command) => volumes::run(&host, command).await,
         Command::Restore(command) => restore::run(&host, command).await,
         Command::Status { json } => status::run(&host, json).await,
         Command::Audit(arguments) => audit::run(&host, arguments).await,

@@ -206,6 +206,7 @@ async fn reapply_withdrawal(host: &Host, session: &Session, row: &Withdrawal) ->
         Withdrawn::Port { key, stolen } => {
             ports::withdraw(host, session, *key, *stolen).await?;
         }
+        Withdrawn::VolumeKey { id } => registry.destroy_volume_key(id).await?,
         Withdrawn::Relay { .. } => {
             registry
                 .update_roster(|roster| row.what.remove_from(roster))

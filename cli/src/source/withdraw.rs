@@ -240,7 +240,10 @@ fn add_to(removal: &mut Removal, what: &Withdrawn) {
     let (list, item) = match what {
         Withdrawn::Workload { workload, .. } => (&mut removal.workloads, workload),
         Withdrawn::Path { path, .. } => (&mut removal.paths, path),
-        Withdrawn::Demands { .. } | Withdrawn::Port { .. } | Withdrawn::Relay { .. } => return,
+        Withdrawn::Demands { .. }
+        | Withdrawn::Port { .. }
+        | Withdrawn::Relay { .. }
+        | Withdrawn::VolumeKey { .. } => return,
     };
     if !list.contains(item) {
         list.push(item.clone());

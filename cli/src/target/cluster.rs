@@ -62,6 +62,7 @@ pub struct Settings {
     pub wrapper: Wrapper,
     pub agent: Option<Agent>,
     pub direct: Option<Direct>,
+    pub shield: Option<Shield>,
 }
 
 #[derive(Deserialize)]
@@ -83,6 +84,12 @@ pub struct Agent {
 pub struct Direct {
     pub addresses: Vec<String>,
     auth_path: String,
+}
+
+#[derive(Deserialize)]
+pub struct Shield {
+    /// The volume plugin's.
+    pub image: String,
 }
 
 impl Cluster {

@@ -10,6 +10,7 @@ mod migrate;
 mod node_services;
 mod reissue;
 mod setup_nodes;
+mod shield_copy;
 mod stand_in_list;
 mod token_reviewer;
 mod users;
@@ -54,6 +55,8 @@ enum Command {
     Workloads(users::Arguments),
     /// Let people exec into one workload's pods, for a time
     AllowExec(allow_exec::Arguments),
+    /// Copy a claim's files into a new shielded claim, and verify the copy. It changes nothing in the first
+    ShieldCopy(shield_copy::Arguments),
     /// Write a support bundle, which holds no secret
     Debug(bundle::Arguments),
     /// Find each use of a Secret or of another injector, and write a plan for moving them
@@ -64,7 +67,7 @@ enum Command {
     Protect(protect::Arguments),
     /// Check that each stand-in's Secret is there and current, delete the stand-in, and restart its workloads
     Unprotect(unprotect::Arguments),
-    /// List the workloads that would no longer start, ask, and remove the chart. Needs helm
+    /// List the workloads that would no longer start and the volumes that would no longer open, ask, and remove the chart. Needs helm
     Uninstall(uninstall::Arguments),
 }
 
@@ -83,6 +86,7 @@ pub async fn run(Arguments { cluster, command }: Arguments) -> Result<()> {
         Command::Reissue(arguments) => reissue::run(cluster, arguments).await,
         Command::Workloads(arguments) => users::run(cluster, arguments).await,
         Command::AllowExec(arguments) => allow_exec::run(cluster, arguments).await,
+        Command::ShieldCopy(arguments) => shield_copy::run(cluster, arguments).await,
         Command::Debug(arguments) => bundle::run(cluster, arguments).await,
         Command::Discover(arguments) => discover::run(cluster, arguments).await,
         Command::ExportSecrets(file) => export::run(cluster, file).await,

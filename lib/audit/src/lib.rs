@@ -23,6 +23,6 @@ pub use checkpoint::signer_of;
 pub use files::LogFiles;
 pub use finding::Finding;
 pub use reader::Reader;
-pub use record::{Container, DataKeyUse, Entry, Event, Record, Verdict};
+pub use record::{Container, DataKeyUse, Entry, Event, Record, Verdict, VolumeUse};
 pub use retention::{Retention, Usage};
 pub use verifier::{Expectations, Verification, verify};

@@ -28,6 +28,8 @@ pub enum Event {
     Pull,
     /// A data key, made or unwrapped by a Transit key.
     Transit,
+    /// A shielded volume's key, for a node that mounts it for a pod.
+    Volume,
     /// The Port records a watch only when it refuses it.
     Watch,
     Renewal,
@@ -66,6 +68,8 @@ pub struct Record {
     pub serial_number: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data_key: Option<DataKeyUse>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Box<VolumeUse>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -76,6 +80,17 @@ pub struct DataKeyUse {
     /// Of the Transit key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key_version: Option<u32>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct VolumeUse {
+    /// In the container's namespace.
+    pub claim: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// `open`, `format` or `restore-header`. A refusal has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub action: Option<String>,
 }
 
 /// These facts are from a voucher that carries its cluster's signature.
@@ -139,6 +154,7 @@ impl Record {
             omitted_paths: None,
             serial_number: None,
             data_key: None,
+            volume: None,
         }
     }
 
@@ -206,6 +222,7 @@ impl Event {
             Self::Certificate => "certificate",
             Self::Pull => "pull",
             Self::Transit => "transit",
+            Self::Volume => "volume",
             Self::Watch => "watch",
             Self::Renewal => "renewal",
             Self::Revocation => "revocation",
@@ -256,6 +273,10 @@ impl fmt::Display for Entry {
             if !container.node.is_empty() {
                 words.push(format!("node={} image={}", container.node, container.image));
             }
+        }
+        if let Some(volume) = &record.volume {
+            words.push(format!("claim={}", volume.claim));
+            words.extend(volume.action.clone());
         }
         words.extend_from_slice(&record.paths);
         if let Some(count) = record.omitted_paths {

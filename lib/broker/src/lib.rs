@@ -19,6 +19,7 @@ mod requests;
 mod server;
 mod token_review;
 mod uplink;
+mod volumes;
 
 pub use node_services::NodeServices;
 pub use pod_check::PodChecker;

@@ -82,9 +82,10 @@ impl Limits {
         from: IpAddr,
     ) -> Result<(RequestPermits, AddressPermit), Refusal> {
         // What a node asks for a pod counts against that pod, so no pod uses up its neighbours' share.
-        let token = match &request.pull {
-            Some(pull) => &pull.pod_token,
-            None => &request.pod_token,
+        let token = match (&request.volume, &request.pull) {
+            (Some(volume), _) => &volume.pod_token,
+            (None, Some(pull)) => &pull.pod_token,
+            (None, None) => &request.pod_token,
         };
         let token = token.as_ref().map(Secret::expose);
         let pod_permit = self

@@ -50,21 +50,33 @@ pub async fn note_announcement(
     set_conditions(api, service, node_service::conditions(key, announcement)).await
 }
 
+/// The claims name the node, and no container.
+pub async fn check_is_on_node(
+    checker: &PodChecker,
+    service: &Pod,
+    pod_token: Option<&Secret>,
+) -> Result<CheckedPod, Refusal> {
+    let mut checked = checker.check_for_node(pod_token).await?;
+    let Some(node) = node_of(service).filter(|node| node_of(&checked.pod) == Some(node)) else {
+        return Err(Reason::OtherNode.refuse(
+            format!(
+                "the pod {}/{} is not on the node that asks for it",
+                checked.claims.namespace, checked.claims.pod
+            ),
+            "Treat that node as intruded upon.",
+        ));
+    };
+    checked.claims.node = node.into();
+    Ok(checked)
+}
+
 pub async fn check_pull(
     checker: &PodChecker,
     service: &Pod,
     request: &PullRequest,
 ) -> Result<PullingPod, Refusal> {
-    let CheckedPod { pod, claims } = checker.check_for_node(request.pod_token.as_ref()).await?;
-    let Some(node) = node_of(service).filter(|node| node_of(&pod) == Some(node)) else {
-        return Err(Reason::OtherNode.refuse(
-            format!(
-                "the pod {}/{} is not on the node that asks for it",
-                claims.namespace, claims.pod
-            ),
-            "Treat that node as intruded upon.",
-        ));
-    };
+    let CheckedPod { pod, claims } =
+        check_is_on_node(checker, service, request.pod_token.as_ref()).await?;
     let wanted =
         ImageName::parse(&request.image).map_err(|error| Reason::Malformed.refuse(error, ""))?;
     let mut images = pod.spec.as_ref().map(pulls::images_in).unwrap_or_default();
@@ -81,7 +93,6 @@ pub async fn check_pull(
     let claims = Voucher {
         container: container.to_string(),
         image: image.to_string(),
-        node: node.into(),
         ..claims
     };
     let containers = images.iter().map(|(name, _)| name.to_string()).collect();

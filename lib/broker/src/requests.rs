@@ -12,7 +12,8 @@ use cloudtaser_protocol::limits::VOUCHER_LIFETIME;
 use cloudtaser_protocol::wire::vouch_reply::Outcome;
 use cloudtaser_protocol::wire::vouch_request::Asker;
 use cloudtaser_protocol::wire::{
-    DirectStore, ImageCommand, Protection, ReportReply, VouchRequest, Vouched, Voucher,
+    DirectStore, ImageCommand, Protection, ReportReply, VolumeRequest, VouchRequest, Vouched,
+    Voucher,
 };
 use cloudtaser_protocol::{Feature, PublicKey, Reason, Refusal, SecretKey, voucher};
 use jiff::Timestamp;
@@ -27,7 +28,7 @@ use crate::pod::{container_named, rotates_by_restart};
 use crate::pod_check::{CheckedPod, PodChecker};
 use crate::protection::PodProtector;
 use crate::uplink::Uplink;
-use crate::{exec, node_requests, reports};
+use crate::{exec, node_requests, reports, volumes};
 
 pub struct RequestHandler {
     pub cluster_key: SecretKey,
@@ -66,6 +67,16 @@ impl RequestHandler {
         // The pod is checked first, so that an unauthenticated peer learns nothing about the uplink.
         let asker = self.pod_checker.check(&request, from).await?;
         drop(address_permit);
+        if let Some(volume) = &request.volume {
+            return Box::pin(self.answer_volume_plugin(
+                &asker,
+                &request,
+                volume,
+                wrapper_key,
+                permits,
+            ))
+            .await;
+        }
         if request.pull.is_some() || request.announcement.is_some() {
             return Box::pin(self.answer_node(&asker, &request, wrapper_key, permits)).await;
         }
@@ -173,6 +184,40 @@ impl RequestHandler {
             pull: Some(source),
             ..pulling.claims
         };
+        let vouched = Vouched {
+            has_features: true,
+            ..Vouched::default()
+        };
+        self.open_pipe(request, claims, vouched, key, permits).await
+    }
+
+    async fn answer_volume_plugin(
+        &self,
+        asker: &CheckedPod,
+        request: &VouchRequest,
+        volume: &VolumeRequest,
+        key: PublicKey,
+        permits: RequestPermits,
+    ) -> Result<Answer, Refusal> {
+        node_requests::check_is_node_service(asker, &self.node_services.namespace)?;
+        if self.direct_store.is_some() {
+            return Err(Reason::ClaimUnusable.refuse(
+                "in direct mode no shielded volume opens",
+                "Link the cluster to a Port.",
+            ));
+        }
+        let pod = node_requests::check_is_on_node(
+            &self.pod_checker,
+            &asker.pod,
+            volume.pod_token.as_ref(),
+        )
+        .await?;
+        let claims = volumes::add_claim(&self.pod_checker.api, pod, volume).await?;
+        if volume.only_describes {
+            return Ok(Answer::without_pipe(Outcome::Claim(
+                claims.claim.unwrap_or_default(),
+            )));
+        }
         let vouched = Vouched {
             has_features: true,
             ..Vouched::default()

@@ -190,7 +190,7 @@ impl Broker {
     fn count_request(&self, outcome: &Outcome) {
         let result = match outcome {
             Outcome::Refusal(refusal) => refusal.reason.as_str(),
-            Outcome::Vouched(_) | Outcome::Heard(_) => "allowed",
+            Outcome::Vouched(_) | Outcome::Heard(_) | Outcome::Claim(_) => "allowed",
         };
         self.requests_by_result
             .get_or_create(&labels([("result", &result)]))

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use cloudtaser_protocol::call::Call;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
 use cloudtaser_protocol::wire::{
-    Announcement, CallReply, Delivery, DirectStore, FetchRequest, KeyReply, KeyRequest, Notice,
-    PullReply, PullRequest, Report, ReportReply, VouchRequest, Vouched, fetch_reply, vouch_reply,
+    Announcement, CallReply, Claim, Delivery, DirectStore, DiskReport, FetchRequest, KeyReply,
+    KeyRequest, Notice, PullReply, PullRequest, Report, ReportReply, VolumeReply, VolumeRequest,
+    VouchRequest, Vouched, fetch_reply, vouch_reply,
 };
 use cloudtaser_protocol::{Feature, Secret, SecretKey, Selection};
 use tracing::debug;
@@ -101,6 +102,44 @@ impl Client {
         };
         match session.ask(Purpose::Pull, fetch, Some(SILENCE_TIMEOUT))? {
             fetch_reply::Outcome::PullReply(reply) => Ok(reply),
+            _ => Err(port::malformed_reply()),
+        }
+    }
+
+    /// For the volume plugin: the claim behind one of a pod's volumes. No Port is involved.
+    pub fn describe_claim(&self, volume: VolumeRequest, limit: &WaitLimit) -> Result<Claim, Error> {
+        let request = VouchRequest {
+            volume: Some(VolumeRequest {
+                only_describes: true,
+                ..volume
+            }),
+            ..VouchRequest::default()
+        };
+        match self.broker.ask(request, limit)? {
+            (_, vouch_reply::Outcome::Claim(claim)) => Ok(claim),
+            _ => Err(Outage::BrokerOutdated.into()),
+        }
+    }
+
+    /// For the volume plugin: what to do with that claim's disk, and the key for it.
+    pub fn unlock(
+        &self,
+        volume: VolumeRequest,
+        disk: DiskReport,
+        limit: WaitLimit,
+    ) -> Result<VolumeReply, Error> {
+        let fetch = FetchRequest {
+            for_pod_token: volume.pod_token.clone(),
+            disk: Some(disk),
+            ..FetchRequest::default()
+        };
+        let request = VouchRequest {
+            volume: Some(volume),
+            ..VouchRequest::default()
+        };
+        let session = self.open_for(request, &[Feature::Volumes], limit)?;
+        match session.ask(Purpose::Volume, fetch, Some(SILENCE_TIMEOUT))? {
+            fetch_reply::Outcome::VolumeReply(reply) => Ok(reply),
             _ => Err(port::malformed_reply()),
         }
     }

@@ -17,6 +17,7 @@ pub mod node_service;
 pub mod pod;
 pub mod pulls;
 pub mod secret_references;
+pub mod shield;
 pub mod stand_in;
 
 mod calls;

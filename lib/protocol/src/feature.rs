@@ -10,10 +10,11 @@ pub enum Feature {
     StandIns,
     StaticRoles,
     TransitKeys,
+    Volumes,
 }
 
 impl Feature {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Certificates,
         Self::Exec,
         Self::Pulls,
@@ -21,6 +22,7 @@ impl Feature {
         Self::StandIns,
         Self::StaticRoles,
         Self::TransitKeys,
+        Self::Volumes,
     ];
 
     /// Both on the wire and in messages.
@@ -33,6 +35,7 @@ impl Feature {
             Self::StandIns => "stand-ins",
             Self::StaticRoles => "static roles",
             Self::TransitKeys => "Transit keys",
+            Self::Volumes => "shielded volumes",
         }
     }
 

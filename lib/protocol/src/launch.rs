@@ -18,6 +18,8 @@ pub const COPY_STEP: &str = "cloudtaser-init";
 pub const FOLDER_STEP_PREFIX: &str = "cloudtaser-files-";
 /// The same for the init container that makes the empty files which that container mounts with a `subPath`.
 pub const SUB_PATH_STEP_PREFIX: &str = "cloudtaser-paths-";
+/// The name of the init container through which the kubelet attaches the disks of a pod's shielded claims.
+pub const DISK_STEP: &str = "cloudtaser-disks";
 /// Where admission puts the wrapper in a container.
 pub const WRAPPER_PATH: &str = "/cloudtaser/wrapper";
 /// In its own image. It asks a Port itself, and so needs no wrapper.

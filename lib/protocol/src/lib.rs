@@ -19,6 +19,7 @@ pub mod text;
 pub mod ticket;
 pub mod tls;
 pub mod transit;
+pub mod volume;
 pub mod voucher;
 
 mod direct_store;

@@ -53,6 +53,10 @@ pub enum Reason {
     CertificateRefused,
     StandInUnusable,
     KeyUnusable,
+    ClaimUnusable,
+    VolumeNotNew,
+    VolumeUnreadable,
+    VolumeKeyDestroyed,
 
     // A part on the way is set up wrongly.
     BrokerKeyMismatch,
@@ -130,6 +134,10 @@ impl Reason {
         Self::CertificateRefused,
         Self::StandInUnusable,
         Self::KeyUnusable,
+        Self::ClaimUnusable,
+        Self::VolumeNotNew,
+        Self::VolumeUnreadable,
+        Self::VolumeKeyDestroyed,
         Self::BrokerKeyMismatch,
         Self::BindingInvalid,
         Self::StoreUntrusted,
@@ -197,6 +205,10 @@ impl Reason {
             Self::CertificateRefused => "CertificateRefused",
             Self::StandInUnusable => "StandInUnusable",
             Self::KeyUnusable => "KeyUnusable",
+            Self::ClaimUnusable => "ClaimUnusable",
+            Self::VolumeNotNew => "VolumeNotNew",
+            Self::VolumeUnreadable => "VolumeUnreadable",
+            Self::VolumeKeyDestroyed => "VolumeKeyDestroyed",
             Self::BrokerKeyMismatch => "BrokerKeyMismatch",
             Self::BindingInvalid => "BindingInvalid",
             Self::StoreUntrusted => "StoreUntrusted",
@@ -244,12 +256,13 @@ impl Reason {
             PodGone | PodAddressMismatch | UnknownContainer | NotFirstProcess
             | BrokerKeyMismatch | ApiServerUnavailable | PodAddressPending | AgentNotReady
             | BrokerUnreachable | NotIntroduced | BindingInvalid | BrokerOutdated
-            | ExecNotAllowed | NodeServiceNotReady => Some(Hop::Broker),
+            | ExecNotAllowed | NodeServiceNotReady | ClaimUnusable => Some(Hop::Broker),
             RelayUnreachable | RelayKeyMismatch | NotAdmitted => Some(Hop::Relay),
             VoucherInvalid | ClockSkew | UnknownCluster | ClusterSuspended | ClusterRevoked
             | IntroductionExpired | IntroductionUsed | IntroductionUnknown | TicketDead
             | PortUnreachable | PortKeyMismatch | SigningKeyUnknown | AuditUnavailable
-            | LeasesOfTwoRoles | PortOutdated | PortInCluster => Some(Hop::Port),
+            | LeasesOfTwoRoles | PortOutdated | PortInCluster | VolumeNotNew | VolumeUnreadable
+            | VolumeKeyDestroyed => Some(Hop::Port),
             NoGrant
             | PathDenied
             | PathMissing

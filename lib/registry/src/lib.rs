@@ -8,6 +8,8 @@
 //! | `withdrawals/<page>` | The grants, Ports and relays that were taken away, for Ports to remember. |
 //! | `owners/<page>` | What each owner of a grants file has made, for `source grants apply --prune`. No Port reads it. |
 //! | `changes` | The names of the records that were written last, so that a Port reads only those. |
+//! | `volumes/keys/<id>` | A shielded volume's wrapped key, and whether it holds data. |
+//! | `volumes/claims/<cluster>/<namespace>/<claim>` | The volume that a claim holds, and what an administrator has allowed for it. |
 //! | `tickets` | The keys that seal tickets. It is the only record that is secret. |
 //! | `locks/admin` | Who is changing roles and policies. |
 
@@ -28,6 +30,7 @@ mod shared_grant_notes;
 mod snapshot;
 mod stored;
 mod ticket_keys;
+mod volumes;
 mod withdrawal;
 mod withdrawal_pages;
 mod writing;
@@ -43,9 +46,10 @@ pub use owners::{Owned, Owners};
 pub use registry::Registry;
 pub use role_id::RoleId;
 pub use snapshot::{RoleWithdrawal, Snapshot};
+pub use volumes::{ClaimRecord, HeaderRestore, VolumeRecord, VolumeState};
 pub use withdrawal::{Stage, Withdrawal, Withdrawn};
 
-/// The records and folders at the top of the mount. Any other is someone else's.
+/// The records and folders at the top of the mount that a teardown removes. `volumes/` is not among them.
 pub const TOP_LEVEL: [&str; 7] = [
     "roster",
     ticket_keys::RECORD,

@@ -1,7 +1,8 @@
 //! What is in force at one moment: everything that a Port needs to know of the registry.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use cloudtaser_protocol::volume::VolumeId;
 use cloudtaser_protocol::{Label, RoleName, Roster};
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ use crate::error::RegistryError;
 use crate::memory::Lost;
 use crate::name::RecordName;
 use crate::stored::{decode_file, encode};
-use crate::withdrawal::{Stage, Withdrawal};
+use crate::withdrawal::{Stage, Withdrawal, Withdrawn};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
@@ -24,6 +25,8 @@ pub struct Snapshot {
     /// Withdrawals whose command has not finished.
     #[serde(skip)]
     pub begun: Vec<Withdrawal>,
+    #[serde(skip)]
+    pub destroyed_volumes: BTreeSet<VolumeId>,
     #[serde(skip)]
     pub(crate) by_role: BTreeMap<(Label, RoleName), Vec<RoleWithdrawal>>,
 }
@@ -64,6 +67,8 @@ impl Snapshot {
                 row: row.clone(),
                 is_left_to_the_port,
             });
+        } else if let Withdrawn::VolumeKey { id } = &row.what {
+            self.destroyed_volumes.insert(id.clone());
         } else if is_left_to_the_port {
             row.what.remove_from(&mut self.roster);
         }

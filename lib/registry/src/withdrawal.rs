@@ -1,10 +1,11 @@
-//! What was taken away from a role or from the roster.
+//! What was taken away from a role or from the roster, and the volumes whose keys were destroyed.
 //!
 //! A Port cannot read roles, so commands write each withdrawal down as a row. A Port that later misses a row knows that
 //! the store has gone back, and what to go on refusing.
 
 use std::fmt;
 
+use cloudtaser_protocol::volume::VolumeId;
 use cloudtaser_protocol::{Label, PublicKey, RelayAddress, RoleName, Roster};
 use cloudtaser_store::Demands;
 use jiff::Timestamp;
@@ -42,6 +43,9 @@ pub enum Withdrawn {
     Relay {
         address: RelayAddress,
         key: PublicKey,
+    },
+    VolumeKey {
+        id: VolumeId,
     },
 }
 
@@ -112,7 +116,7 @@ impl Withdrawn {
             Self::Workload { cluster, role, .. }
             | Self::Path { cluster, role, .. }
             | Self::Demands { cluster, role, .. } => Some((cluster, role)),
-            Self::Port { .. } | Self::Relay { .. } => None,
+            Self::Port { .. } | Self::Relay { .. } | Self::VolumeKey { .. } => None,
         }
     }
 
@@ -133,6 +137,7 @@ impl Withdrawn {
             Self::Demands { cluster, role, .. } => format!("{cluster}.{role} demands"),
             Self::Port { key, .. } => format!("port {key}"),
             Self::Relay { address, key } => format!("relay {address} {key}"),
+            Self::VolumeKey { id } => format!("volume {id}"),
         }
     }
 
@@ -143,11 +148,17 @@ impl Withdrawn {
             Self::Relay { address, key } => roster
                 .relays
                 .retain(|relay| relay.address != *address || relay.key != *key),
-            Self::Workload { .. } | Self::Path { .. } | Self::Demands { .. } => {}
+            Self::Workload { .. }
+            | Self::Path { .. }
+            | Self::Demands { .. }
+            | Self::VolumeKey { .. } => {}
         }
     }
 
     pub(crate) fn page(&self) -> PageNumber {
+        if let Self::VolumeKey { id } = self {
+            return PageNumber::of(id.as_str());
+        }
         match self.role() {
             Some((cluster, role)) => RoleId::new(cluster, role).page(),
             None => PageNumber::of("roster"),
@@ -182,6 +193,7 @@ impl fmt::Display for Withdrawn {
             }
             Self::Port { key, .. } => write!(f, "the removal of the Port {}", key.fingerprint()),
             Self::Relay { address, .. } => write!(f, "the removal of the relay {address}"),
+            Self::VolumeKey { id } => write!(f, "the destruction of the key of the volume {id}"),
         }
     }
 }

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tracing::debug;
 use vaultrs::api::kv2::requests::{
-    DeleteSecretMetadataRequest, ListSecretsRequest, ReadSecretMetadataRequest, ReadSecretRequest,
-    SetSecretRequest, SetSecretRequestOptions,
+    DeleteSecretMetadataRequest, DestroySecretVersionsRequest, ListSecretsRequest,
+    ReadSecretMetadataRequest, ReadSecretRequest, SetSecretRequest, SetSecretRequestOptions,
 };
 use vaultrs::api::kv2::responses::ReadSecretResponse;
 
@@ -83,6 +83,25 @@ impl Store {
         let endpoint = DeleteSecretMetadataRequest {
             mount: REGISTRY_MOUNT.into(),
             path: name.into(),
+        };
+        self.execute(Request::typed(admin, endpoint)?).await
+    }
+
+    /// Erases every version of the record but the latest.
+    pub async fn erase_record_history(&self, admin: &Token, name: &str) -> Result<(), StoreError> {
+        let endpoint = ReadSecretMetadataRequest {
+            mount: REGISTRY_MOUNT.into(),
+            path: name.into(),
+        };
+        let metadata = self.read_typed(admin, endpoint).await?;
+        let versions = Vec::from_iter(metadata.oldest_version.max(1)..metadata.current_version);
+        if versions.is_empty() {
+            return Ok(());
+        }
+        let endpoint = DestroySecretVersionsRequest {
+            mount: REGISTRY_MOUNT.into(),
+            path: name.into(),
+            versions,
         };
         self.execute(Request::typed(admin, endpoint)?).await
     }

@@ -145,7 +145,12 @@ impl Store {
         };
         for name in self.list_records(admin, "").await? {
             let is_ours = own_records.contains(&name.as_str());
-            if is_ours && let Some(folder) = name.strip_suffix('/') {
+            if name == "volumes/" {
+                footprint.add_to_keep(
+                    Object::Record(name),
+                    "it has the keys of shielded volumes, to restore a header from",
+                );
+            } else if is_ours && let Some(folder) = name.strip_suffix('/') {
                 for record in self.list_records(admin, folder).await? {
                     // We make no folder inside a folder.
                     let is_folder = record.ends_with('/');

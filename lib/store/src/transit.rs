@@ -2,8 +2,8 @@
 //!
 //! The calls are written by hand, since the types of vaultrs hold a data key in a `String`.
 
-use cloudtaser_protocol::Secret;
 use cloudtaser_protocol::transit::{TransitKey, operation_paths};
+use cloudtaser_protocol::{Secret, volume};
 use data_encoding::BASE64;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -88,10 +88,14 @@ impl Store {
 
         let [to_make, to_unwrap] =
             operation_paths(key.path().as_str()).ok_or(StoreError::NotFound)?;
-        // The prefix keeps a workload from unwrapping what another program has encrypted under this key.
-        let context = Value::from(BASE64.encode(format!("cloudtaser {context}").as_bytes()));
+        let bits = if context.starts_with(volume::CONTEXT_PREFIX) {
+            8 * volume::KEY_BYTES
+        } else {
+            256
+        };
+        let context = encoded(context);
         let request = match wrapped {
-            None => Request::post(token, to_make, json!({ "context": context, "bits": 256 })),
+            None => Request::post(token, to_make, json!({ "context": context, "bits": bits })),
             Some(wrapped) => Request::post(
                 token,
                 to_unwrap,
@@ -104,4 +108,33 @@ impl Store {
             wrapped: reply.ciphertext,
         })
     }
+
+    /// Wraps the same data key under the key's latest version. The data key does not leave the store.
+    pub async fn rewrap(
+        &self,
+        admin: &Token,
+        key: &TransitKey,
+        context: &str,
+        wrapped: &str,
+    ) -> Result<String, StoreError> {
+        #[derive(Deserialize)]
+        struct Reply {
+            ciphertext: String,
+        }
+
+        let path = key.to_string();
+        let (mount, name) = path.rsplit_once("/keys/").ok_or(StoreError::NotFound)?;
+        let body = json!({ "context": encoded(context), "ciphertext": wrapped });
+        let reply: Reply = self
+            .read(Request::post(admin, format!("{mount}/rewrap/{name}"), body))
+            .await?;
+        Ok(reply.ciphertext)
+    }
+}
+
+/// The prefix keeps a workload from unwrapping what another program has encrypted under this key.
+fn encoded(context: &str) -> Value {
+    BASE64
+        .encode(format!("cloudtaser {context}").as_bytes())
+        .into()
 }

@@ -7,10 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result};
 use cloudtaser_kube_api::config::CloudTaserConfig;
 use cloudtaser_kube_api::node::CloudTaserNode;
+use cloudtaser_kube_api::shield::is_shielded;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
-use cloudtaser_kube_api::{call, is_url_safe_name};
+use cloudtaser_kube_api::{call, is_url_safe_name, list_in_pages};
+use cloudtaser_protocol::volume::is_claim_name;
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem, Namespace, Pod};
+use k8s_openapi::api::core::v1::{
+    LimitRange, LimitRangeItem, Namespace, PersistentVolumeClaim, Pod,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::api::{ListParams, ObjectMeta};
 use kube::{Api, Client};
@@ -59,6 +63,69 @@ impl Cluster {
             .await
             .context("cannot read the CloudTaserSecrets")?;
         Ok(found.into_iter().flatten().collect())
+    }
+
+    /// Those of `names` that exist.
+    pub async fn claims(
+        &self,
+        namespace: &str,
+        names: &BTreeSet<String>,
+    ) -> Result<Vec<ObjectMeta>> {
+        let claims = &Api::<PersistentVolumeClaim>::namespaced(self.api.clone(), namespace);
+        let reads = Vec::from_iter(
+            names
+                .iter()
+                .filter(|name| is_claim_name(name))
+                .map(|name| call(claims.get_metadata_opt(name))),
+        );
+        let found: Vec<_> = stream::iter(reads)
+            .buffered(CONCURRENT_READS)
+            .try_collect()
+            .await
+            .context("cannot read the PersistentVolumeClaims")?;
+        Ok(found
+            .into_iter()
+            .flatten()
+            .map(|claim| claim.metadata)
+            .collect())
+    }
+
+    /// The names that `is_wanted` among the namespace's claims that are not shielded.
+    pub async fn plain_claims(
+        &self,
+        namespace: &str,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<String>> {
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.api.clone(), namespace);
+        let name_if_wanted = |claim: PersistentVolumeClaim| {
+            let is_plain = !is_shielded(&claim.metadata);
+            claim
+                .metadata
+                .name
+                .filter(|name| is_plain && is_wanted(name))
+        };
+        list_in_pages(&claims, ListParams::default(), name_if_wanted)
+            .await
+            .context("cannot list the PersistentVolumeClaims")
+    }
+
+    /// The names that `is_wanted` among the namespace's pods that have not started.
+    pub async fn pending_pods(
+        &self,
+        namespace: &str,
+        is_wanted: impl Fn(&Pod) -> bool,
+    ) -> Result<Vec<String>> {
+        let pending = ListParams::default().fields("status.phase=Pending");
+        let name_if_wanted = |pod: Pod| {
+            if is_wanted(&pod) {
+                pod.metadata.name
+            } else {
+                None
+            }
+        };
+        list_in_pages(&self.pods(namespace), pending, name_if_wanted)
+            .await
+            .context("cannot list the pending pods")
     }
 
     pub fn api(&self) -> &Client {

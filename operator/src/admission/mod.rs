@@ -9,7 +9,8 @@
 //! [`validate`] has the last word. It repeats steps 1 and 2 for a finished pod or a template, and it checks edits,
 //! access, evictions and bindings.
 //!
-//! The S3 proxy passes the same steps, in a call of its own. Apart from them, [`pulls`] serves the stand-ins for a pod's pull secrets.
+//! The S3 proxy passes the same steps, in a call of its own. Apart from them, [`pulls`] serves the stand-ins for a
+//! pod's pull secrets, and [`shield`] serves shielded claims and their pods.
 //!
 //! A step imports only from earlier steps, and from these: [`pod`] has what all steps read alike in a pod, [`cluster`]
 //! has the reads from the API server, and [`request`] and [`response`] have the `AdmissionReview`.
@@ -23,6 +24,7 @@ mod pod;
 mod pulls;
 mod request;
 mod response;
+mod shield;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -57,6 +59,7 @@ pub enum Phase {
     Mutate,
     Pulls,
     S3Proxy,
+    Shield,
     Validate,
 }
 
@@ -130,6 +133,7 @@ impl Admission {
             Phase::Pulls if request.creates_a_pod() => pulls::serve(&self.cluster, request).await,
             Phase::S3Proxy if request.creates_a_pod() => self.add_s3_proxy(request).await,
             Phase::Mutate | Phase::Pulls | Phase::S3Proxy => Ok(Approval::default()),
+            Phase::Shield => shield::serve(&self.cluster, &self.settings, request).await,
             Phase::Validate => self.validator.validate(request).await,
         }
     }

@@ -116,6 +116,7 @@ fn router(admission: Arc<Admission>, traffic: Arc<Traffic>) -> Router {
         .route("/mutate", any(mutate))
         .route("/s3-proxy", any(s3_proxy))
         .route("/pulls", any(pulls))
+        .route("/shield", any(shield))
         .route("/validate", any(validate))
         .route("/readyz", any(StatusCode::OK))
         .fallback(StatusCode::NOT_FOUND)
@@ -147,6 +148,16 @@ async fn pulls(State(server): State<Arc<Server>>, request: Request) -> Result<Ve
     server
         .traffic
         .count(server.review(Phase::Pulls, request))
+        .await
+}
+
+async fn shield(
+    State(server): State<Arc<Server>>,
+    request: Request,
+) -> Result<Vec<u8>, StatusCode> {
+    server
+        .traffic
+        .count(server.review(Phase::Shield, request))
         .await
 }
 

@@ -85,6 +85,10 @@ registries: {{ toJson .Values.operator.registries }}
 {{- if include "cloudtaser.hasNodeService" . }}
 nodeService: true
 {{- end }}
+{{- if include "cloudtaser.hasShield" . }}
+shield:
+  image: {{ include "cloudtaser.image" (list .Values.shield.image .Chart) }}
+{{- end }}
 {{- if eq .Values.operator.secretBackend "vault" }}
 direct:
   addresses: {{ include "cloudtaser.storeAddresses" . }}

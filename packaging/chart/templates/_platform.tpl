@@ -29,6 +29,14 @@
 
 {{- define "cloudtaser.nodePort" -}}7846{{- end }}
 
+{{- define "cloudtaser.hasShield" -}}
+{{ if (.Values.shield | default dict).enabled }}true{{ end }}
+{{- end }}
+
+{{- define "cloudtaser.kubeletDir" -}}
+{{ .Values.shield.kubeletDir | default (ternary "/var/lib/k0s/kubelet" "/var/lib/kubelet" (contains "+k0s" .Capabilities.KubeVersion.Version)) | clean }}
+{{- end }}
+
 {{/* A node affinity's demand for what our images are built for. */}}
 {{- define "cloudtaser.architectures" -}}
 {{- $all := list }}

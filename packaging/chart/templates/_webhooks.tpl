@@ -66,7 +66,20 @@ where a policy in guard.yaml refuses what the webhook should have changed, so th
 
 {{- define "cloudtaser.mutating" -}}
 {{- $annotated := include "cloudtaser.annotated" "object" }}
-{{- /* It comes first, so that injection finds the variables that it gives the app. */}}
+{{- if include "cloudtaser.hasShield" . }}
+{{- /* A claim that is a block device already needs no operator to be bound, grown or deleted. */}}
+{{ include "cloudtaser.webhook" (dict "root" . "name" "shielded-claims" "path" "/shield"
+    "rules" (list (list "" "persistentvolumeclaims" "CREATE, UPDATE"))
+    "condition" (printf "oldObject == null ? 'cloudtaser.io/shield' in %s : 'cloudtaser.io/shield' in %s && object.spec.?volumeMode != oldObject.spec.?volumeMode"
+      (include "cloudtaser.annotationsOf" "object") (include "cloudtaser.annotationsOf" "oldObject"))) }}
+  reinvocationPolicy: Never
+{{- /* A pod does not say whether its claims are shielded. */}}
+{{ include "cloudtaser.webhook" (dict "root" . "name" "pods-with-claims" "path" "/shield"
+    "rules" (list (list "" "pods" "CREATE"))
+    "condition" "object.spec.?volumes.orValue([]).exists(volume, has(volume.persistentVolumeClaim) || has(volume.ephemeral))") }}
+  reinvocationPolicy: IfNeeded
+{{- end }}
+{{- /* It comes before injection, which then finds the variables that it gives the app. */}}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "s3-proxy" "path" "/s3-proxy"
     "rules" (list (list "" "pods" "CREATE"))
     "condition" (printf "%s.exists(key, key.startsWith('s3.cloudtaser.io/'))" (include "cloudtaser.annotationsOf" "object"))) }}
@@ -151,6 +164,12 @@ where a policy in guard.yaml refuses what the webhook should have changed, so th
 {{- /* An eviction does not say what kind of pod it is for. While the operator is down, none would come back. */}}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "evictions" "path" "/validate"
   "rules" (list (list "" "pods/eviction" "CREATE"))) }}
+{{- if include "cloudtaser.hasShield" . }}
+{{ include "cloudtaser.webhook" (dict "root" . "name" "shielded-stateful-sets" "path" "/shield"
+    "rules" (list (list "apps" "statefulsets" "CREATE"))
+    "condition" (printf "object.spec.?volumeClaimTemplates.orValue([]).exists(claim, 'cloudtaser.io/shield' in %s)"
+      (include "cloudtaser.annotationsOf" "claim"))) }}
+{{- end }}
 {{- if .Values.ebpf.enabled }}
 {{- /* A binding does not say what kind of pod it is for, so all of an enrolled namespace's come here. */}}
 {{ include "cloudtaser.webhook" (dict "root" . "name" "bindings" "path" "/validate"

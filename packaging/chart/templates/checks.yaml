@@ -19,6 +19,24 @@
 {{- fail (printf "Some values ask for direct mode, which also needs: %s. Set those, or run `cloudtaser-cli target install --mode direct`." (join ", " .)) }}
 {{- end }}
 {{- end }}
+{{- if include "cloudtaser.hasShield" . }}
+{{- if not (include "cloudtaser.hasNodeService" .) }}
+{{- fail "shield.enabled needs the node service. Set node.enabled=true." }}
+{{- end }}
+{{- if eq $operator.secretBackend "vault" }}
+{{- fail "Volume Shield needs a Port, and direct mode has none. Set shield.enabled=false." }}
+{{- end }}
+{{- end }}
+{{- /* An upgrade that forgets the value would take the plugin from under mounted volumes. */}}
+{{- if and (not (include "cloudtaser.hasShield" .)) .Release.IsUpgrade }}
+{{- if lookup "storage.k8s.io/v1" "CSIDriver" "" "shield.cloudtaser.io" }}
+{{- range (lookup "v1" "PersistentVolumeClaim" "" "").items }}
+{{- if hasKey (.metadata.annotations | default dict) "cloudtaser.io/shield" }}
+{{- fail (printf "The shielded claim %s/%s would no longer open. Set shield.enabled=true, or delete all such claims first." .metadata.namespace .metadata.name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- $mtls := .Values.mtls }}
 {{- if eq (toString $mtls.enabled) "false" }}
 {{- fail "mtls secures the node agent's channel and can never be turned off. Remove mtls.enabled, or set ebpf.enabled=false." }}

@@ -142,6 +142,28 @@ spec:
             - {name: identity, mountPath: /identity, readOnly: true}
             - {name: folder, mountPath: /host/cloudtaser}
             - {name: runtime, mountPath: /host/runtime, readOnly: true, mountPropagation: HostToContainer}
+        {{- if include "cloudtaser.hasShield" . }}
+        {{- /* It has no readiness probe: during an upgrade it waits until the old pod's has ended. */}}
+        - name: volumes
+          image: {{ include "cloudtaser.image" (list .Values.shield.image .Chart) }}
+          imagePullPolicy: {{ .Values.shield.image.pullPolicy }}
+          args:
+            - serve
+            - --broker=cloudtaser-operator.{{ .Release.Namespace }}.svc:{{ include "cloudtaser.brokerPort" . }}
+            - --cluster-key-file=/identity/cluster-key
+            - --token-file=/identity/token
+            - --container=volumes
+            - {{ printf "--kubelet-folder=%s" (include "cloudtaser.kubeletDir" .) | quote }}
+          env:
+            - {name: CLOUDTASER_LOG_LEVEL, value: {{ .Values.logLevel | default "info" | quote }}}
+          resources: {{ toJson .Values.shield.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: {runAsUser: 0, privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: identity, mountPath: /identity, readOnly: true}
+            - {name: kubelet, mountPath: {{ include "cloudtaser.kubeletDir" . | quote }}, mountPropagation: Bidirectional}
+            - {name: devices, mountPath: /dev}
+        {{- end }}
       volumes:
         - name: identity
           projected:
@@ -152,4 +174,8 @@ spec:
         - {name: folder, hostPath: {path: /var/lib/cloudtaser-node, type: DirectoryOrCreate}}
         # Its folder, since a runtime that restarts makes a new socket.
         - {name: runtime, hostPath: {path: {{ dir $socket | quote }}, type: Directory}}
+        {{- if include "cloudtaser.hasShield" . }}
+        - {name: kubelet, hostPath: {path: {{ include "cloudtaser.kubeletDir" . | quote }}, type: Directory}}
+        - {name: devices, hostPath: {path: /dev, type: Directory}}
+        {{- end }}
 {{- end }}

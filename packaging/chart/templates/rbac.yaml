@@ -32,6 +32,9 @@ rules:
     resources: [cloudtaserlinks/status]
     resourceNames: [{{ .Release.Namespace | quote }}]
     verbs: [update]
+  {{- if include "cloudtaser.hasShield" . }}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, patch, watch]}
+  {{- end }}
   {{- if .Values.ebpf.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [api.cloudtaser.io], resources: [cloudtasernodes], verbs: [create, delete, get, list]}

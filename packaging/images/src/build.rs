@@ -8,6 +8,7 @@ pub enum Architecture {
     Arm64,
 }
 
+#[derive(Clone)]
 pub struct Build {
     pub architecture: Architecture,
     pub folder: PathBuf,

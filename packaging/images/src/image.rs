@@ -1,7 +1,7 @@
 //! Packs a program or a folder into an image of one layer.
 
-use std::fs::File;
-use std::path::Path;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use cloudtaser_protocol::launch::{self, DIRECT_WRAPPER_NAME};
@@ -16,6 +16,19 @@ const USER: &str = "65532:65532";
 const WRAPPER_NAME: &str = "cloudtaser-wrapper";
 const PORT_NAME: &str = "cloudtaser-port";
 const NODE_SERVICE_NAME: &str = "cloudtaser-node-service";
+const VOLUME_PLUGIN_NAME: &str = "cloudtaser-volume-plugin";
+/// Beside the programs, this is a link to the root of the Debian packages that have the volume plugin's tools.
+pub const DISK_TOOLS_FOLDER: &str = "disk-tools";
+const DISK_TOOLS: [&str; 8] = [
+    "blkid",
+    "cryptsetup",
+    "losetup",
+    "mke2fs",
+    "mkfs.xfs",
+    "resize2fs",
+    "rsync",
+    "xfs_growfs",
+];
 const CLI_NAME: &str = "cloudtaser-cli";
 const CAP_SETFCAP: u32 = 31;
 
@@ -33,10 +46,17 @@ pub struct Image {
 
 impl Image {
     /// An image that holds one program and any shared libraries that it loads. From the same folder, the wrapper's image
-    /// also gets the wrapper's build for direct mode, the node service's the wrapper, and the Port's the CLI.
+    /// also gets the wrapper's build for direct mode, the node service's the wrapper, the Port's the CLI, and the volume
+    /// plugin's its tools.
     pub fn of_program(program: &Path, name: &str, build: &Build) -> Result<Self> {
         let mut layer = Layer::new(Vec::new());
         layer.mode(tar::HeaderMode::Deterministic);
+        let mut build = build.clone();
+        if name == VOLUME_PLUGIN_NAME {
+            // One C library has to serve the plugin and its tools.
+            build.root = program.with_file_name(DISK_TOOLS_FOLDER);
+        }
+        let build = &build;
         let mut libraries = shared_libraries(program, build)?;
         if name == WRAPPER_NAME {
             let direct_build = program.with_file_name(DIRECT_WRAPPER_NAME);
@@ -57,6 +77,9 @@ impl Image {
             append_program(&mut layer, CLI_NAME, &cli)?;
             libraries.extend(shared_libraries(&cli, build)?);
             append_public_roots(&mut layer)?;
+        }
+        if name == VOLUME_PLUGIN_NAME {
+            libraries.extend(append_disk_tools(&mut layer, build)?);
         }
         for library in libraries {
             layer.append_file(&library, &mut File::open(build.root.join(&library))?)?;
@@ -100,6 +123,30 @@ fn append_program(layer: &mut Layer, name: &str, program: &Path) -> Result<()> {
         File::open(program).with_context(|| format!("cannot read {}", program.display()))?;
     layer.append_file(name, &mut file)?;
     Ok(())
+}
+
+/// Returns the other files that they need: their libraries, and their packages' licences.
+fn append_disk_tools(layer: &mut Layer, build: &Build) -> Result<Vec<PathBuf>> {
+    let mut needed = vec![PathBuf::from("etc/mke2fs.conf")];
+    for name in DISK_TOOLS {
+        let mut places = ["sbin", "usr/sbin", "usr/bin"]
+            .into_iter()
+            .map(|folder| build.root.join(folder).join(name));
+        let tool = places
+            .find(|place| place.exists())
+            .with_context(|| format!("{} lacks {name}", build.root.display()))?;
+        append_program(layer, name, &tool)?;
+        needed.extend(shared_libraries(&tool, build)?);
+    }
+    for package in fs::read_dir(build.root.join("usr/share/doc"))? {
+        let licence = Path::new("usr/share/doc")
+            .join(package?.file_name())
+            .join("copyright");
+        if build.root.join(&licence).exists() {
+            needed.push(licence);
+        }
+    }
+    Ok(needed)
 }
 
 /// For a store with a public certificate.

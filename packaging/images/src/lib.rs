@@ -8,6 +8,6 @@ mod libraries;
 mod push;
 
 pub use build::{Architecture, Build};
-pub use image::{Image, host_platform};
+pub use image::{DISK_TOOLS_FOLDER, Image, host_platform};
 pub use layout::write_layout;
 pub use push::push;

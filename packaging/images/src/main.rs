@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use cloudtaser_host::{note, say};
-use cloudtaser_images::{Build, Image, push};
+use cloudtaser_images::{Build, DISK_TOOLS_FOLDER, Image, push};
 use serde_json::{Value, json};
 
 /// Builds the images, pushes them, and prints the chart values that name them.
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
     override_usage = "scripts/images [--tag TAG] [--native-only] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
 )]
 struct Arguments {
-    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-service, …/node-agent, …/s3-proxy, …/port and …/relay
+    /// The images become REGISTRY/PREFIX/operator, …/wrapper, …/node-service, …/node-agent, …/s3-proxy, …/volume-plugin, …/port and …/relay
     #[arg(value_name = "REGISTRY/PREFIX")]
     prefix: String,
     #[arg(long, default_value = env!("CARGO_PKG_VERSION"))]
@@ -23,7 +23,7 @@ struct Arguments {
     /// Only for this machine's architecture. Otherwise an x86-64 machine also builds for arm64, which takes Debian
     #[arg(long)]
     native_only: bool,
-    /// The folder of the built programs. Each of the six that is there gets its image
+    /// The folder of the built programs. Each that is there gets its image
     #[arg(long, hide = true)]
     programs: PathBuf,
     #[arg(long, hide = true, conflicts_with = "native_only")]
@@ -47,6 +47,7 @@ fn publish_all(arguments: &Arguments) -> Result<()> {
         "wrapper": { "image": publish(arguments, "wrapper", &builds)?.get("image"), "platforms": platforms },
         "node": publish(arguments, "node-service", &builds)?,
         "s3Proxy": publish(arguments, "s3-proxy", &builds)?,
+        "shield": publish(arguments, "volume-plugin", &builds)?,
         "ebpf": publish(arguments, "node-agent", &builds)?,
     });
     for part in ["port", "relay"] {
@@ -62,6 +63,12 @@ fn publish_all(arguments: &Arguments) -> Result<()> {
 fn publish(arguments: &Arguments, part: &str, builds: &[Build]) -> Result<Value> {
     let program = format!("cloudtaser-{part}");
     if !arguments.programs.join(&program).exists() {
+        return Ok(json!({}));
+    }
+    if part == "volume-plugin" && !arguments.programs.join(DISK_TOOLS_FOLDER).exists() {
+        note!(
+            "The volume plugin gets no image, since that takes Debian's packages. Only Volume Shield needs it."
+        );
         return Ok(json!({}));
     }
     let repository = format!("{}/{part}", arguments.prefix.trim_end_matches('/'));

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use cloudtaser_host::program::run;
 use cloudtaser_host::stamp::Stamp;
-use cloudtaser_images::{Build, Image, push, write_layout};
+use cloudtaser_images::{Build, DISK_TOOLS_FOLDER, Image, push, write_layout};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -31,6 +31,7 @@ const CHARTS: [Chart; 3] = [
             ("node-agent", "/ebpf/image"),
             ("node-service", "/node/image"),
             ("s3-proxy", "/s3Proxy/image"),
+            ("volume-plugin", "/shield/image"),
         ],
     },
     Chart {
@@ -44,7 +45,7 @@ const CHARTS: [Chart; 3] = [
         images: &[("relay", "/image")],
     },
 ];
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "cli",
     "node-agent",
     "node-service",
@@ -52,6 +53,7 @@ const PROGRAMS: [&str; 9] = [
     "port",
     "relay",
     "s3-proxy",
+    "volume-plugin",
     "wrapper",
     "wrapper-direct",
 ];
@@ -164,6 +166,10 @@ fn package_chart(chart: &Path, version: &str, folder: &Path) -> Result<()> {
 fn stamped_copy(build: &Build, stamp: &Stamp, work: &Path) -> Result<Build> {
     let folder = work.join(build.architecture.name());
     fs::create_dir(&folder)?;
+    std::os::unix::fs::symlink(
+        std::path::absolute(build.folder.join(DISK_TOOLS_FOLDER))?,
+        folder.join(DISK_TOOLS_FOLDER),
+    )?;
     for name in PROGRAMS.map(|part| format!("cloudtaser-{part}")) {
         copy_with_stamp(&build.folder.join(&name), &folder.join(&name), stamp)
             .with_context(|| format!("{name} is not built"))?;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::SOURCE;
 
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "cli",
     "node-agent",
     "node-service",
@@ -16,6 +16,7 @@ const PROGRAMS: [&str; 9] = [
     "port",
     "relay",
     "s3-proxy",
+    "volume-plugin",
     "wrapper",
     "wrapper-direct",
 ];

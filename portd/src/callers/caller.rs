@@ -1,7 +1,7 @@
 //! A container that has been identified, and whether its cluster is still let in.
 
 use cloudtaser_protocol::ticket::TicketHolder;
-use cloudtaser_protocol::wire::Pull;
+use cloudtaser_protocol::wire::{Claim, Pull};
 use cloudtaser_protocol::{PublicKey, Refusal};
 use cloudtaser_registry::Snapshot;
 
@@ -11,8 +11,9 @@ use crate::registry::RegistryCopy;
 
 pub struct Caller {
     pub identity: Identity,
-    /// Where a node asks for the container: all that it may ask for.
+    /// Where a node asks for the container, one of these two is all that it may ask for.
     pub pull: Option<Pull>,
+    pub claim: Option<Claim>,
     /// The key that signed the voucher.
     pub(super) cluster_key: PublicKey,
     /// How often the cluster's name had been revoked when the Port identified this caller.

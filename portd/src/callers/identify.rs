@@ -4,7 +4,7 @@ use cloudtaser_audit::Container;
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::voucher::{self, Unverified};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{FetchRequest, Voucher};
+use cloudtaser_protocol::wire::{Claim, FetchRequest, Voucher};
 use cloudtaser_protocol::{
     Label, POD_TOKEN_AUDIENCE, PublicKey, Reason, Refusal, RoleName, Workload, node,
 };
@@ -25,6 +25,8 @@ pub struct Verified {
     /// This and the container are known once the voucher's signature holds.
     pub cluster: Option<Label>,
     pub container: Option<Container>,
+    /// In a node's voucher for a volume.
+    pub claim: Option<Claim>,
     /// This is known once the pod token agrees with the voucher.
     pub role: Option<RoleName>,
 }
@@ -48,6 +50,7 @@ pub fn identify(
     let voucher = unverified.verify(&known.cluster.identity.key)?;
     verified.cluster = Some(known.name.clone());
     verified.container = Some(container_of(&voucher));
+    verified.claim.clone_from(&voucher.claim);
     voucher::check_use(&voucher, peer, now.as_second())?;
 
     let asker = pod_token::verify(
@@ -57,12 +60,7 @@ pub fn identify(
         known.cluster,
     )?;
     let is_from_a_node = !voucher.node.is_empty();
-    if is_from_a_node != (request.purpose() == Purpose::Pull) {
-        return Err(Reason::VoucherInvalid.refuse(
-            "a pull takes a node's voucher, which is good for nothing else",
-            "",
-        ));
-    }
+    check_purpose(&voucher, request.purpose())?;
     let pod = if is_from_a_node {
         let pod = pod_token::verify(
             request.for_pod_token.as_ref(),
@@ -94,6 +92,7 @@ pub fn identify(
         pod_uid: voucher.pod_uid,
         container: voucher.container,
         pull: voucher.pull,
+        claim: voucher.claim,
     };
     caller.check_admitted(snapshot)?;
     Ok(caller)
@@ -136,6 +135,22 @@ fn container_of(voucher: &Voucher) -> Container {
         exec: voucher.exec,
         node: shortened(&voucher.node),
     }
+}
+
+fn check_purpose(voucher: &Voucher, purpose: Purpose) -> Result<(), Refusal> {
+    let is_pull = purpose == Purpose::Pull;
+    let is_volume = purpose == Purpose::Volume;
+    let is_from_a_node = !voucher.node.is_empty();
+    if is_from_a_node == (is_pull || is_volume)
+        && voucher.pull.is_some() == is_pull
+        && voucher.claim.is_some() == is_volume
+    {
+        return Ok(());
+    }
+    Err(Reason::VoucherInvalid.refuse(
+        "a pull or a volume takes a node's voucher for it, which is good for nothing else",
+        "",
+    ))
 }
 
 /// The API server has put each pod's node into its token.

@@ -97,7 +97,7 @@ impl Identity {
                 ..
             } => covers(pattern, path) && !kept.iter().any(|kept| covers(kept, path)),
             Withdrawn::Demands { demands, .. } => !demands.are_met_by(&self.image, self.enforced),
-            Withdrawn::Port { .. } | Withdrawn::Relay { .. } => false,
+            Withdrawn::Port { .. } | Withdrawn::Relay { .. } | Withdrawn::VolumeKey { .. } => false,
         }
     }
 }

@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use cloudtaser_delivery::{CertificateRequest, Login, Reader, call_of, selection_of};
 use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, KeyReply, Pull, PullReply};
+use cloudtaser_protocol::wire::{
+    CallReply, Claim, Delivery, FetchRequest, KeyReply, KeyRequest, Pull, PullReply, VolumeReply,
+};
 use cloudtaser_protocol::{Reason, Refusal, Secret, SecretKey, SecretPath};
-use cloudtaser_store::Store;
+use cloudtaser_store::{Requester, Store};
 use tokio::time::timeout;
 
 use super::logins::log_in_for_paths;
 use super::remedy::remedy;
+use super::volume::Unlock;
 use super::{pull, transit};
 use crate::callers::Caller;
 use crate::drain::InFlight;
@@ -51,6 +54,7 @@ pub enum Values {
     },
     Called(CallReply),
     Key(KeyReply),
+    Volume(VolumeReply),
     Pulled {
         reply: PullReply,
         /// Nobody renews its lease, which lapses by itself.
@@ -95,8 +99,15 @@ impl Fetcher {
             if let Some(pull) = &caller.pull {
                 return Box::pin(self.read_credentials(&store, caller, pull, &mut progress)).await;
             }
+            if let Some(claim) = &caller.claim {
+                return Box::pin(self.unlock_volume(&store, caller, claim, request, &mut progress))
+                    .await;
+            }
             if request.purpose() == Purpose::Key {
-                return Box::pin(self.use_key(&store, caller, request, &mut progress)).await;
+                let request = request.key.clone().unwrap_or_default();
+                return Box::pin(self.use_key(&store, caller, &request, &mut progress))
+                    .await
+                    .map(Values::Key);
             }
             let (delivery, leaseholder) = self
                 .read_values(&store, caller, request, &mut progress)
@@ -210,16 +221,47 @@ impl Fetcher {
         Ok((delivery, leaseholder))
     }
 
+    async fn unlock_volume(
+        &self,
+        store: &Store,
+        caller: &Caller,
+        claim: &Claim,
+        request: &FetchRequest,
+        progress: &mut Progress,
+    ) -> Result<Values, Refusal> {
+        // The grant comes first, so that a pod without one learns nothing of the records, and changes none.
+        let check = KeyRequest {
+            path: claim.key_path.clone(),
+            ..KeyRequest::default()
+        };
+        self.use_key(store, caller, &check, progress).await?;
+        let access = self
+            .registry
+            .access(Requester::Cluster(caller.identity.cluster.clone()))?;
+        let unlock = Unlock {
+            store,
+            logins: &progress.logins,
+            registry: access.registry(),
+            snapshot: &self.registry.snapshot(),
+            identity: &caller.identity,
+            claim,
+        };
+        let reply = unlock
+            .run(&request.disk.clone().unwrap_or_default())
+            .await?;
+        caller.confirm_admitted(&self.registry).await?;
+        Ok(Values::Volume(reply))
+    }
+
     async fn use_key(
         &self,
         store: &Store,
         caller: &Caller,
-        request: &FetchRequest,
+        request: &KeyRequest,
         progress: &mut Progress,
-    ) -> Result<Values, Refusal> {
+    ) -> Result<KeyReply, Refusal> {
         let identity = &caller.identity;
-        let request = request.key.clone().unwrap_or_default();
-        let key = transit::key_of(&request)?;
+        let key = transit::key_of(request)?;
         let _pending_read = self.pending_reads.begin();
         caller.confirm_admitted(&self.registry).await?;
         let paths = vec![key.path().clone()];
@@ -233,7 +275,7 @@ impl Fetcher {
             &mut progress.logins,
         )
         .await?;
-        let Some((reply, login)) = transit::ask(store, &progress.logins, &key, &request).await?
+        let Some((reply, login)) = transit::ask(store, &progress.logins, &key, request).await?
         else {
             let message = format!("the store denied {key} to {}", identity.workload);
             return Err(Reason::PathDenied
@@ -245,7 +287,7 @@ impl Fetcher {
             serial_number: None,
         });
         caller.confirm_admitted(&self.registry).await?;
-        Ok(Values::Key(reply))
+        Ok(reply)
     }
 
     async fn make_call(

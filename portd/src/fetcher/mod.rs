@@ -5,5 +5,7 @@ mod logins;
 mod pull;
 mod remedy;
 mod transit;
+mod volume;
+mod volume_rules;
 
 pub use fetch::{Fetched, Fetcher, PathsRead, Values};

@@ -1,7 +1,9 @@
 //! Makes or unwraps a data key with a workload's tokens.
 
 use cloudtaser_delivery::Login;
-use cloudtaser_protocol::transit::{MAX_CONTEXT_BYTES, S3_CONTEXT_PREFIX, TransitKey, version_of};
+use cloudtaser_protocol::transit::{
+    MAX_CONTEXT_BYTES, S3_CONTEXT_PREFIX, TransitKey, is_wrapped_key, version_of,
+};
 use cloudtaser_protocol::wire::key_request::Operation;
 use cloudtaser_protocol::wire::{KeyReply, KeyRequest};
 use cloudtaser_protocol::{Reason, Refusal};
@@ -9,22 +11,16 @@ use cloudtaser_store::{PathKind, Store, StoreError, Token};
 
 use crate::store_fault;
 
-const MAX_WRAPPED_BYTES: usize = 255;
-
 pub fn key_of(request: &KeyRequest) -> Result<TransitKey, Refusal> {
     let is_well_formed = match Operation::try_from(request.operation) {
         Ok(Operation::Check) => true,
         Ok(Operation::NewDataKey) => request.context.starts_with(S3_CONTEXT_PREFIX),
         Ok(Operation::Unwrap) => {
-            request.context.starts_with(S3_CONTEXT_PREFIX)
-                && version_of(&request.wrapped_key).is_some()
+            request.context.starts_with(S3_CONTEXT_PREFIX) && is_wrapped_key(&request.wrapped_key)
         }
         Err(_) => false,
     };
-    if !is_well_formed
-        || request.context.len() > MAX_CONTEXT_BYTES
-        || request.wrapped_key.len() > MAX_WRAPPED_BYTES
-    {
+    if !is_well_formed || request.context.len() > MAX_CONTEXT_BYTES {
         return Err(Reason::Malformed.refuse("the request for a data key is malformed", ""));
     }
     request
@@ -113,7 +109,7 @@ async fn ask_as(
     {
         return unusable(
             &format!("no longer unwraps data keys of its version {version}"),
-            "Lower its min_decryption_version, and run the proxy's `rekey`.",
+            "Lower its min_decryption_version, and run the proxy's `rekey` or `source volumes rewrap`.",
         );
     }
     let data_key = store

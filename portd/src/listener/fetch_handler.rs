@@ -8,6 +8,7 @@ use cloudtaser_delivery::Login;
 use cloudtaser_protocol::transit::version_of;
 use cloudtaser_protocol::wire::fetch_reply::Outcome;
 use cloudtaser_protocol::wire::fetch_request::Purpose;
+use cloudtaser_protocol::wire::volume_reply::Action;
 use cloudtaser_protocol::wire::{CallReply, Delivery, FetchRequest, KeyReply, PullReply};
 use cloudtaser_protocol::{Refusal, Secret};
 use cloudtaser_store::Store;
@@ -101,6 +102,15 @@ impl FetchHandler {
         if let (Values::Key(reply), Some(data_key)) = (&values, &mut record.data_key) {
             data_key.key_version = version_of(&reply.wrapped_key).or(data_key.key_version);
         }
+        if let (Values::Volume(reply), Some(volume)) = (&values, &mut record.volume) {
+            let action = match reply.action() {
+                Action::Open => "open",
+                Action::Format => "format",
+                Action::RestoreHeader => "restore-header",
+            };
+            volume.action = Some(action.into());
+            volume.id = Some(reply.volume_id.clone());
+        }
         let request_id = match self.audit.record_allowed(record).await {
             Ok(request_id) => request_id,
             Err(refusal) => return Answer::refusal(refusal),
@@ -119,6 +129,10 @@ impl FetchHandler {
             },
             Values::Pulled { reply, leaseholder } => Answer::of_pull(reply, leaseholder),
             Values::Key(reply) => Answer::of_key(reply),
+            Values::Volume(reply) => Answer {
+                outcome: Outcome::VolumeReply(reply),
+                leaseholder: None,
+            },
             Values::Called(reply) => Answer::of_call(CallReply {
                 request_id,
                 ..reply

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cloudtaser_audit::{DataKeyUse, Event, Record};
+use cloudtaser_audit::{DataKeyUse, Event, Record, VolumeUse};
 use cloudtaser_protocol::limits::MAX_PATH_BYTES;
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::transit::{MAX_CONTEXT_BYTES, version_of};
@@ -80,6 +80,7 @@ impl WrapperHandler {
             | Purpose::Check
             | Purpose::Call
             | Purpose::Key
+            | Purpose::Volume
             | Purpose::Pull => {
                 Box::pin(
                     self.fetches
@@ -128,13 +129,15 @@ fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
         Purpose::Call => Event::Certificate,
         Purpose::Pull => Event::Pull,
         Purpose::Key => Event::Transit,
+        Purpose::Volume => Event::Volume,
         Purpose::Revoke => Event::Revocation,
     };
     let paths = request
         .paths
         .iter()
         .chain(request.call.as_ref().map(|call| &call.path))
-        .chain(request.key.as_ref().map(|key| &key.path));
+        .chain(request.key.as_ref().map(|key| &key.path))
+        .chain(verified.claim.as_ref().map(|claim| &claim.key_path));
     Record {
         cluster: verified.cluster.as_ref().map(ToString::to_string),
         container: verified.container.clone(),
@@ -143,6 +146,12 @@ fn record_of(request: &FetchRequest, verified: &Verified) -> Record {
             .map(|path| clipped(path, MAX_PATH_BYTES).into())
             .collect(),
         data_key: request.key.as_ref().and_then(data_key_use),
+        volume: verified.claim.as_ref().map(|claim| {
+            Box::new(VolumeUse {
+                claim: clipped(&claim.name, MAX_PATH_BYTES).into(),
+                ..VolumeUse::default()
+            })
+        }),
         ..Record::new(event)
     }
 }

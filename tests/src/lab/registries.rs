@@ -101,11 +101,16 @@ impl Registries {
             .shell
             .with("BUILT", product_folder()?)
             .with("WRAPPER", static_wrapper()?);
-        let agent = if with_agent { "node-agent" } else { "" };
-        let printed = shell.with("AGENT", agent).run(&format!(
+        let (for_the_guest, disk_tools) = match image_root("disk-tools") {
+            Ok(tools) if with_agent => ("node-agent volume-plugin", tools),
+            _ if with_agent => ("node-agent", PathBuf::new()),
+            _ => ("", PathBuf::new()),
+        };
+        let printed = shell.with("FOR_THE_GUEST", for_the_guest).with("DISK_TOOLS", disk_tools).run(&format!(
             r#"set -e
             mkdir programs && cp "$WRAPPER" "$WRAPPER-direct" programs
-            for part in operator node-service s3-proxy $AGENT; do strip -o programs/cloudtaser-$part "$BUILT/cloudtaser-$part"; done
+            for part in operator node-service s3-proxy $FOR_THE_GUEST; do strip -o programs/cloudtaser-$part "$BUILT/cloudtaser-$part"; done
+            [ -z "$DISK_TOOLS" ] || ln -s "$DISK_TOOLS" programs/disk-tools
             cloudtaser-images --programs programs {OPEN}/cloudtaser
             rm -r programs"#
         ))?;

@@ -162,6 +162,13 @@ fn install_chart(
         ("enabled".into(), with_agent.into()),
         ("nodeSelector".into(), json!({ "rig": "guest" })),
     ]);
+    if let Some(shield) = values
+        .get_mut("shield")
+        .and_then(|values| values.as_object_mut())
+        && shield.contains_key("image")
+    {
+        shield.insert("enabled".into(), true.into());
+    }
     fs::write(folder.join("values.json"), format!("{values:#}"))?;
 
     let shell = shell

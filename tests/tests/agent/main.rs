@@ -17,6 +17,7 @@ mod steps;
 #[path = "../common/differential/mod.rs"]
 mod suite;
 
+mod disks;
 mod scene;
 
 mod channel;
@@ -25,6 +26,11 @@ mod gate;
 mod lifecycle;
 mod s3;
 mod scheduling;
+mod shield;
+mod shield_admission;
+mod shield_crashes;
+mod shield_faults;
+mod shield_life;
 mod stand_ins;
 mod vectors;
 
@@ -76,6 +82,28 @@ fn a_node_from_joining_to_the_uninstall() {
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
         always lifecycle::protected_pods_come_back_after_a_reboot
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
+        always shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data
+            after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
+        always shield_admission::no_claim_that_asks_to_be_shielded_stays_in_the_clear
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield::the_disk_stays_attached_until_its_volume_is_closed
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield::a_mounted_volume_goes_on_through_outages_and_an_upgrade
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_faults::a_disk_that_reads_as_zeros_or_fails_is_left_as_it_was
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_faults::a_foreign_signature_and_an_altered_header_are_refused_and_a_header_is_restored
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_life::xfs_is_shared_read_only_cloned_and_grown
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_life::a_claim_with_data_is_copied_and_verified
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_life::a_rewrapped_volume_opens_with_the_manuals_lines_until_its_key_is_trimmed
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_crashes::the_plugin_is_killed_at_each_step
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_crashes::postgresql_keeps_each_committed_row
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
         full lifecycle::audit_mode_reports_allows_and_never_counts_as_enforced
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour]
             undone_by channel::a_host_service_runs_on_the_users_own_certificates,

@@ -75,3 +75,4 @@ mod terraform;
 mod upgrade;
 mod upgrade_in_the_lab;
 mod values;
+mod volumes;

@@ -14,7 +14,7 @@ use crate::support::{Rig, activate, succeeded};
 
 const PROD: &str = "cloudtaser-registry/data/clusters/prod";
 
-fn back_up(rig: &Rig) {
+pub fn back_up(rig: &Rig) {
     rig.eu
         .admin
         .run(&format!(
@@ -25,7 +25,7 @@ fn back_up(rig: &Rig) {
 }
 
 /// Returns once the Port reads the restored store.
-fn restore(rig: &Rig) {
+pub fn restore(rig: &Rig) {
     rig.store
         .put("kv/after-the-backup", json!({ "a": 1 }))
         .unwrap();

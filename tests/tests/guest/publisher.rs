@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use cloudtaser_rig::certificates::Identity;
 use cloudtaser_rig::guest::HOST_ADDRESS;
 use cloudtaser_rig::lab::registries::OPEN;
-use cloudtaser_rig::process::{Daemon, product_folder, static_wrapper};
+use cloudtaser_rig::process::{Daemon, image_root, product_folder, static_wrapper};
 use cloudtaser_rig::shell::Shell;
 
 use crate::scene::blocks_under;
@@ -42,13 +42,14 @@ impl Publisher {
         let shell = in_lab.for_cargo();
         let built = product_folder().unwrap();
         let prepare = r#"set -e
-            mkdir www programs && cp "$WRAPPER" "$WRAPPER-direct" programs
-            for name in cli port relay operator node-agent node-service s3-proxy; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
+            mkdir www programs && cp "$WRAPPER" "$WRAPPER-direct" programs && ln -s "$DISK_TOOLS" programs/disk-tools
+            for name in cli port relay operator node-agent node-service s3-proxy volume-plugin; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
             for key in first next strangers; do
               openssl genpkey -algorithm ed25519 -out $key.key && openssl pkey -in $key.key -pubout -out $key.pem
             done"#;
         shell
             .with("BUILT", built)
+            .with("DISK_TOOLS", image_root("disk-tools").unwrap())
             .with("WRAPPER", static_wrapper().unwrap())
             .run(prepare)
             .unwrap();

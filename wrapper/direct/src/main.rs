@@ -45,7 +45,7 @@ impl DirectTransport for StoreTransport {
             Purpose::Renew | Purpose::RenewToTheEnd => leases::renew(&session).map(Outcome::Notice),
             Purpose::Revoke => leases::revoke(&session).map(Outcome::Notice),
             Purpose::Pull => Err(malformed("a pull needs a Port").into()),
-            Purpose::Key => Err(malformed("a Transit key needs a Port").into()),
+            Purpose::Key | Purpose::Volume => Err(malformed("a Transit key needs a Port").into()),
             Purpose::Check => {
                 let why = "without a Port, a check would bring another container's values here";
                 Err(malformed(why).into())

@@ -497,7 +497,7 @@ fn stands_in_the_way(row: &Withdrawal, wanted: &DeclaredRole, new_demands: &Dema
         Withdrawn::Workload { workload, .. } => wanted.workloads().contains(workload),
         Withdrawn::Path { path, .. } => wanted.paths.iter().any(|named| named.as_str() == path),
         Withdrawn::Demands { demands, .. } => row.stage == Stage::Begun && demands == new_demands,
-        Withdrawn::Port { .. } | Withdrawn::Relay { .. } => false,
+        Withdrawn::Port { .. } | Withdrawn::Relay { .. } | Withdrawn::VolumeKey { .. } => false,
     }
 }
 

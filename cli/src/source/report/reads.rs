@@ -127,6 +127,7 @@ impl Reads {
                 | Event::Certificate
                 | Event::Pull
                 | Event::Transit
+                | Event::Volume
         );
         let is_of_cluster = filter
             .cluster

@@ -10,6 +10,7 @@ pub mod providers;
 mod pull_cause;
 pub mod stand_ins;
 pub mod start;
+pub mod volume_cause;
 pub mod why;
 mod workload_cause;
 mod wrapper_output;

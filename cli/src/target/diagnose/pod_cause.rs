@@ -15,7 +15,7 @@ use tracing::debug;
 use super::hops::{self, DeliveryPath};
 use super::start::{Start, UnfinishedContainer, first_unfinished};
 use super::wrapper_output::{FaultPlace, place_of_fault};
-use super::{injection, pull_cause, stand_ins};
+use super::{injection, pull_cause, stand_ins, volume_cause};
 use crate::checks::Check;
 use crate::target::cluster::{Cluster, Installation, OperatorNamespace};
 
@@ -34,9 +34,14 @@ pub async fn find(cluster: &Cluster, pod: &Pod) -> Result<Check> {
     if let Some(cause) = pull_cause::find(cluster, examination.installation.as_ref(), pod).await {
         return Ok(cause);
     }
+    if let Some(cause) = volume_cause::find(cluster, pod).await {
+        return Ok(cause);
+    }
     let unserved = stand_ins::unserved_in(cluster, pod).await;
-    let only_pulls = !pulls::served_to(&pod.metadata).is_empty() && !opts_in(pod.annotations());
-    if !(injection::is_injected(pod) || only_pulls) || unserved.is_some() {
+    let is_served_by_its_node =
+        !pulls::served_to(&pod.metadata).is_empty() || volume_cause::has_a_shielded_volume(pod);
+    let needs_no_wrapper = is_served_by_its_node && !opts_in(pod.annotations());
+    if !(injection::is_injected(pod) || needs_no_wrapper) || unserved.is_some() {
         if is_known_to_be_absent {
             let fix = format!("Run: {}", cluster.command("install"));
             return Ok(Check::failed(

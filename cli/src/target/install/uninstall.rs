@@ -1,4 +1,4 @@
-//! `target uninstall`: lists the workloads that depend on CloudTaser, asks, and removes the chart.
+//! `target uninstall`: lists the workloads and volumes that depend on CloudTaser, asks, and removes the chart.
 
 use std::collections::BTreeSet;
 
@@ -6,11 +6,13 @@ use anyhow::{Result, ensure};
 use cloudtaser_host::output::say_json;
 use cloudtaser_host::{note, say};
 use cloudtaser_kube_api::annotations::opts_in;
-use cloudtaser_kube_api::{call, pulls, secret_references};
+use cloudtaser_kube_api::{call, list_in_pages, pulls, secret_references, shield};
 use k8s_openapi::api::admissionregistration::v1::{
     ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
 };
-use kube::api::DeleteParams;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams};
 use serde_json::json;
 
 use super::chart;
@@ -22,12 +24,13 @@ use crate::target::workloads::{self, Workload};
 /// The names of the ValidatingAdmissionPolicies that outlast the chart, and of their bindings.
 const GUARD: &str = "cloudtaser-guard";
 const STAND_IN_GUARD: &str = "cloudtaser-stand-ins";
+const SHIELD_GUARD: &str = "cloudtaser-shield";
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     operator: OperatorNamespace,
-    /// Only list the workloads
+    /// Only list the workloads and volumes
     #[arg(long, conflicts_with = "yes")]
     dry_run: bool,
     /// Also remove the policies that refuse pods which ask for secrets. Such pods then start without them
@@ -47,7 +50,7 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     if installation.is_none() && !has_guard_to_purge {
         note!("CloudTaser is not installed there.");
         if arguments.json {
-            say_json(&json!({ "removed": false, "workloads": [] }))?;
+            say_json(&json!({ "removed": false, "workloads": [], "volumes": [] }))?;
         }
         return Ok(());
     }
@@ -55,14 +58,15 @@ pub async fn run(cluster: &Cluster, arguments: Arguments) -> Result<()> {
     let stand_ins = stand_ins::names(cluster).await?;
     let name_if_affected = |workload: Workload| name_if_it_is_served(&workload, &stand_ins);
     let affected = workloads::list(&cluster.client, None, name_if_affected).await?;
-    print_affected(&affected, &arguments);
+    let volumes = shielded_claims(cluster).await?;
+    print_affected(&affected, &volumes, &arguments);
     let question = format!("remove CloudTaser from {}", cluster.config.cluster_url);
     let goes_ahead = !arguments.dry_run && (arguments.yes || confirmed(&question)?);
     if goes_ahead {
         remove(cluster, installation.as_ref(), &arguments).await?;
     }
     if arguments.json {
-        say_json(&json!({ "removed": goes_ahead, "workloads": affected }))?;
+        say_json(&json!({ "removed": goes_ahead, "workloads": affected, "volumes": volumes }))?;
     }
     ensure!(
         goes_ahead || arguments.dry_run,
@@ -94,13 +98,26 @@ fn name_if_it_is_served(workload: &Workload, stand_ins: &BTreeSet<String>) -> Op
     }
 }
 
-fn print_affected(affected: &[String], arguments: &Arguments) {
+async fn shielded_claims(cluster: &Cluster) -> Result<Vec<String>> {
+    let name_if_shielded = |claim: PersistentVolumeClaim| {
+        shield::is_shielded(&claim.metadata).then(|| {
+            format!(
+                "{}/{}",
+                claim.namespace().unwrap_or_default(),
+                claim.name_any()
+            )
+        })
+    };
+    Ok(list_in_pages(&cluster.api(), ListParams::default(), name_if_shielded).await?)
+}
+
+fn print_affected(affected: &[String], volumes: &[String], arguments: &Arguments) {
     let consequence = if arguments.purge {
         "These would start without their secrets"
     } else {
         "These would no longer start"
     };
-    let text = if affected.is_empty() {
+    let mut text = if affected.is_empty() {
         "No workload gets its secrets from CloudTaser.".into()
     } else {
         format!(
@@ -108,6 +125,12 @@ fn print_affected(affected: &[String], arguments: &Arguments) {
             affected.join("\n  ")
         )
     };
+    if !volumes.is_empty() {
+        text += &format!(
+            "\nThese shielded claims would no longer open. A mounted one goes on, but its pod could not finish terminating.\n  {}",
+            volumes.join("\n  ")
+        );
+    }
     // With --json, standard output carries the JSON alone.
     if arguments.json {
         note!("{text}");
@@ -130,7 +153,7 @@ async fn remove(
     if arguments.purge {
         let parameters = DeleteParams::default();
         // `GUARD` goes last, since a repeat of this command looks for that one.
-        for name in [STAND_IN_GUARD, GUARD] {
+        for name in [SHIELD_GUARD, STAND_IN_GUARD, GUARD] {
             call(
                 cluster
                     .api::<ValidatingAdmissionPolicyBinding>()

@@ -11,6 +11,7 @@ mod mesh;
 mod metadata;
 mod resources;
 pub mod s3_proxy;
+pub mod shield;
 mod stand_ins;
 mod startup_probe;
 mod steps;

@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use cloudtaser_kube_api::pod::setting;
 use cloudtaser_protocol::launch::{
-    BROKER, COPY_STEP, FOLDER_STEP_PREFIX, SETTING_PREFIX, STAND_INS, SUB_PATH_STEP_PREFIX,
-    WRAPPER_PATH,
+    BROKER, COPY_STEP, DISK_STEP, FOLDER_STEP_PREFIX, SETTING_PREFIX, STAND_INS,
+    SUB_PATH_STEP_PREFIX, WRAPPER_PATH,
 };
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, Volume};
 
@@ -51,6 +51,7 @@ pub fn has_served_stand_ins(container: &Container) -> bool {
 /// Whether a container's name is that of an init container which injection adds.
 pub fn is_our_step(name: &str) -> bool {
     name == COPY_STEP
+        || name == DISK_STEP
         || name.starts_with(FOLDER_STEP_PREFIX)
         || name.starts_with(SUB_PATH_STEP_PREFIX)
 }

@@ -80,7 +80,7 @@ impl Caller {
         } = match reply.outcome.unwrap() {
             wire::vouch_reply::Outcome::Vouched(vouched) => vouched,
             wire::vouch_reply::Outcome::Refusal(refusal) => return Err(refusal),
-            wire::vouch_reply::Outcome::Heard(_) => {
+            wire::vouch_reply::Outcome::Heard(_) | wire::vouch_reply::Outcome::Claim(_) => {
                 return Err(cloudtaser_protocol::Reason::Other
                     .refuse("the broker has answered by itself", ""));
             }
@@ -103,6 +103,20 @@ impl Caller {
         self.try_fetch().unwrap()
     }
 
+    pub fn unlock(self) -> Result<wire::VolumeReply, Refusal> {
+        let mut port = secure(self.pipe, &self.key, self.port, Alpn::Delivery);
+        frame::write(&mut port, &self.request).unwrap();
+        match frame::read::<FetchReply>(&mut port, MAX_REPLY_FRAME)
+            .unwrap()
+            .outcome
+            .unwrap()
+        {
+            wire::fetch_reply::Outcome::VolumeReply(reply) => Ok(reply),
+            wire::fetch_reply::Outcome::Refusal(refusal) => Err(refusal),
+            other => panic!("{other:?}"),
+        }
+    }
+
     /// Nothing, if the pipe breaks.
     pub fn try_fetch(self) -> Option<Result<wire::Delivery, Refusal>> {
         self.fetch_and_stay().map(|(outcome, _)| outcome)
@@ -119,7 +133,8 @@ impl Caller {
             wire::fetch_reply::Outcome::Delivery(delivery) => Ok(delivery),
             wire::fetch_reply::Outcome::Refusal(refusal) => Err(refusal),
             wire::fetch_reply::Outcome::Notice(_) => Ok(wire::Delivery::default()),
-            wire::fetch_reply::Outcome::KeyReply(_) => Ok(wire::Delivery::default()),
+            wire::fetch_reply::Outcome::KeyReply(_)
+            | wire::fetch_reply::Outcome::VolumeReply(_) => Ok(wire::Delivery::default()),
             wire::fetch_reply::Outcome::PullReply(reply) => Ok(wire::Delivery {
                 variables: Vec::from_iter(reply.credentials.into_iter().map(|credential| {
                     wire::Variable {

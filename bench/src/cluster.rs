@@ -68,8 +68,10 @@ impl Cluster {
             to_store,
             pods: Mutex::default(),
         };
-        cluster.pods =
-            several_at_once(&Vec::from_iter(0..PODS), |number| cluster.make_pod(*number))?.into();
+        cluster.pods = several_at_once(&Vec::from_iter(0..PODS), |number| {
+            cluster.make_pod(ACCOUNT, *number)
+        })?
+        .into();
         Ok(cluster)
     }
 
@@ -95,12 +97,23 @@ impl Cluster {
         self.pods(1)?.pop().context("there is no pod")
     }
 
-    fn make_pod(&self, number: usize) -> Result<Pod> {
+    /// The only pod of a new service account. Each call needs another `number`.
+    pub fn new_workload(&self, number: usize) -> Result<Pod> {
+        let account = format!("workload-{number}");
+        self.kubernetes.api(
+            "POST",
+            &format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts"),
+            json!({ "metadata": { "name": account } }),
+        )?;
+        self.make_pod(&account, PODS + number)
+    }
+
+    fn make_pod(&self, account: &str, number: usize) -> Result<Pod> {
         let (name, address) = (
             format!("web-{number}"),
             Ipv4Addr::from_bits(POD_NETWORK.to_bits() + 1 + number as u32),
         );
-        let spec = json!({ "serviceAccountName": ACCOUNT, "containers": [{ "name": CONTAINER, "image": "example/app:1" }] });
+        let spec = json!({ "serviceAccountName": account, "containers": [{ "name": CONTAINER, "image": "example/app:1" }] });
         let pod = json!({ "metadata": { "name": name, "labels": { INJECTED_LABEL: "true" } }, "spec": spec });
         let uid = text_at(
             &self
@@ -113,11 +126,11 @@ impl Cluster {
         let token_file = self.folder.join(format!("{name}.token"));
         fs::write(
             &token_file,
-            self.kubernetes.token(NAMESPACE, ACCOUNT, request)?,
+            self.kubernetes.token(NAMESPACE, account, request)?,
         )?;
         let named = Named {
             namespace: NAMESPACE.into(),
-            service_account: ACCOUNT.into(),
+            service_account: account.into(),
             name,
             uid,
         };

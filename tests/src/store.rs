@@ -143,7 +143,8 @@ impl Store {
                     "tls_require_and_verify_client_cert": true, "tls_client_ca_file": "ca.pem",
                 } },
             ],
-            "api_addr": format!("https://{address}"),
+            "telemetry": { "prometheus_retention_time": "1h", "disable_hostname": true },
+        "api_addr": format!("https://{address}"),
             "cluster_addr": format!("https://{}", from_peers.address),
         });
         if let Some(config) = config.as_object_mut().filter(|_| program() == "vault") {
@@ -206,6 +207,24 @@ impl Store {
             response.status().as_u16(),
             response.json().unwrap_or_default(),
         ))
+    }
+
+    /// How many requests and logins the store has served, by its own count.
+    pub fn requests_served(&self) -> Result<f64> {
+        let request = self
+            .http
+            .get(format!("{}/v1/sys/metrics?format=prometheus", self.url()));
+        let metrics = request
+            .header("X-Vault-Token", &self.root_token)
+            .send()?
+            .error_for_status()?
+            .text()?;
+        let count = |name: &str| {
+            let line = metrics.lines().find(|line| line.contains(name));
+            let number = line.and_then(|line| line.rsplit(' ').next()?.parse::<f64>().ok());
+            number.with_context(|| format!("the store has no metric {name}"))
+        };
+        Ok(count("core_handle_request_count")? + count("core_handle_login_request_count")?)
     }
 
     /// A request with the root token, which must succeed.

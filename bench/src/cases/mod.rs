@@ -6,6 +6,7 @@ mod crowds;
 mod enforcement;
 mod far;
 mod growth;
+mod idle;
 mod one_pod;
 mod relay;
 pub mod s3;
@@ -39,6 +40,8 @@ pub enum Case {
     Relay,
     /// The operator's and the Port's memory with 2,500 watching pods
     Watchers,
+    /// The store's load from 10,000 watched paths at five Ports
+    Idle,
     /// Time in the webhook
     Admission,
     /// What the node agent costs an app, in an emulated guest. Needs root
@@ -68,6 +71,7 @@ impl Case {
             Self::Wrapper => one_pod::wrapper(cluster),
             Self::Relay => relay::measure(cluster),
             Self::Watchers => watchers::measure(cluster),
+            Self::Idle => idle::measure(cluster),
             Self::Admission => admission::measure(cluster),
             Self::Enforcement => enforcement::measure(cluster),
             Self::Growth => growth::measure(cluster),

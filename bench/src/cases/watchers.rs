@@ -43,10 +43,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     }
     site.settle()?;
     eventually("each to be watching", || {
-        let connected = format!(":{:04X} ", site.operator.broker.port());
-        let table = fs::read_to_string("/proc/net/tcp")?;
-        let is_open = |row: &&str| row.contains(&format!("{connected}01 "));
-        let open = table.lines().filter(is_open).count();
+        let open = connections_to(site.operator.broker.port())?;
         ensure!(open == WATCHERS, "{open} are");
         Ok(())
     })?;
@@ -72,4 +69,13 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
         )
         .at_most(16.0),
     ])
+}
+
+pub fn connections_to(port: u16) -> Result<usize> {
+    let established = format!(":{port:04X} 01 ");
+    let table = fs::read_to_string("/proc/net/tcp")?;
+    Ok(table
+        .lines()
+        .filter(|row| row.contains(&established))
+        .count())
 }

@@ -234,7 +234,9 @@ impl RequestHandler {
         permits: RequestPermits,
     ) -> Result<Answer, Refusal> {
         let uplink = self.uplink.borrow().clone()?;
-        let (route, port_stream) = uplink.open_stream(&request.features).await?;
+        let workload = format!("{}/{}", claims.namespace, claims.service_account);
+        let usual_for = request.wants_usual_port.then_some(workload.as_str());
+        let (route, port_stream) = uplink.open_stream(&request.features, usual_for).await?;
         let voucher = complete_voucher(claims, wrapper_key, &uplink, Timestamp::now());
         vouched.voucher = Some(voucher::sign(&voucher, &self.cluster_key));
         vouched.port_key = route.port.to_vec();

@@ -1,6 +1,7 @@
 //! The requests that a program can make, and the choice of the transport that carries each.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use cloudtaser_protocol::call::Call;
@@ -10,7 +11,7 @@ use cloudtaser_protocol::wire::{
     KeyRequest, Notice, PullReply, PullRequest, Report, ReportReply, VolumeReply, VolumeRequest,
     VouchRequest, Vouched, fetch_reply, vouch_reply,
 };
-use cloudtaser_protocol::{Feature, Secret, SecretKey, Selection};
+use cloudtaser_protocol::{Feature, Hop, Reason, Secret, SecretKey, Selection};
 use tracing::debug;
 
 use crate::broker::{BrokerConnection, BrokerDialer};
@@ -21,10 +22,14 @@ use crate::port;
 use crate::socket::SILENCE_TIMEOUT;
 use crate::wait_limit::WaitLimit;
 
+/// The broker cannot see that a Port refuses a watch for being full. After so many refusals in a row, any Port will do.
+const BUSY_WATCHES_AT_USUAL_PORT: u32 = 3;
+
 /// One container's client, which threads can share. Each request names the calling thread after the client's key.
 pub struct Client {
     broker: BrokerDialer,
     direct: Option<Arc<dyn DirectTransport>>,
+    busy_watches: AtomicU32,
 }
 
 /// A connection that the broker has vouched for. It is good for one request.
@@ -58,6 +63,7 @@ impl Client {
         Self {
             broker: BrokerDialer::new(config),
             direct,
+            busy_watches: AtomicU32::new(0),
         }
     }
 
@@ -192,6 +198,17 @@ impl Client {
     ) -> Result<Notice, Error> {
         limit.check(Instant::now())?;
         let outcome = self.wait_for_notice(purpose, ticket, features, limit);
+        if purpose == Purpose::Watch {
+            match &outcome {
+                Err(Error::Refused {
+                    by: Hop::Port,
+                    refusal,
+                }) if refusal.is(Reason::Busy) => {
+                    _ = self.busy_watches.fetch_add(1, Ordering::Relaxed)
+                }
+                _ => self.busy_watches.store(0, Ordering::Relaxed),
+            }
+        }
         if let Err(Error::Unavailable(_)) = outcome {
             // The limit ends a wait by breaking its connection, which is no outage.
             limit.check(Instant::now())?;
@@ -236,6 +253,8 @@ impl Client {
         let lasting = purpose != Purpose::Revoke;
         let request = VouchRequest {
             lasting,
+            wants_usual_port: purpose == Purpose::Watch
+                && self.busy_watches.load(Ordering::Relaxed) < BUSY_WATCHES_AT_USUAL_PORT,
             ..VouchRequest::default()
         };
         let session = self.open_for(request, features, limit.clone())?;

@@ -61,6 +61,10 @@ impl ChangeDetector {
         self.differing_polls >= POLLS_FOR_A_CHANGE
     }
 
+    pub fn has_seen_a_change(&self) -> bool {
+        self.differing_polls > 0
+    }
+
     /// The version for the watcher's next ticket.
     pub fn latest(&self) -> PathVersion {
         PathVersion {

@@ -1,5 +1,6 @@
 //! Serves the tickets that wrappers hold while their apps run: it watches KV paths for changes, and renews leases.
 
+mod pace;
 mod poll_login;
 mod poller;
 mod renewal;

@@ -13,6 +13,8 @@ use crate::revocation::discard_token;
 
 /// A token keeps its rights when its workload is taken out of its role, so the Port does not use one for long.
 const TOKEN_LIFETIME: Duration = Duration::from_secs(300);
+/// An identity's first token is used for a random time from this up. So the logins after a Port's start do not recur together.
+const SHORTEST_FIRST_LIFETIME: Duration = Duration::from_secs(60);
 /// A token that is younger than this cannot have lapsed.
 const NEW_TOKEN_AGE: Duration = Duration::from_secs(1);
 
@@ -25,6 +27,7 @@ struct Session {
     store: Arc<StoreInUse>,
     token: Token,
     started: Instant,
+    lifetime: Duration,
 }
 
 pub struct PollToken {
@@ -48,6 +51,12 @@ impl PollLogin {
         key: &SecretKey,
     ) -> Result<PollToken, LoginError> {
         let mut session = self.session.lock().await;
+        let lifetime = match *session {
+            Some(_) => TOKEN_LIFETIME,
+            None => Duration::from_secs(fastrand::u64(
+                SHORTEST_FIRST_LIFETIME.as_secs()..TOKEN_LIFETIME.as_secs(),
+            )),
+        };
         if let Some(outdated) = session.take_if(|session| !session.is_usable_at(store)) {
             outdated.end().await;
         }
@@ -62,6 +71,7 @@ impl PollLogin {
             store: store.clone(),
             token: token.clone(),
             started: Instant::now(),
+            lifetime,
         });
         Ok(PollToken {
             token,
@@ -88,7 +98,7 @@ impl PollLogin {
 impl Session {
     /// The Port never shows one store's token to another.
     fn is_usable_at(&self, store: &Arc<StoreInUse>) -> bool {
-        Arc::ptr_eq(&self.store, store) && self.started.elapsed() <= TOKEN_LIFETIME
+        Arc::ptr_eq(&self.store, store) && self.started.elapsed() <= self.lifetime
     }
 
     async fn end(self) {

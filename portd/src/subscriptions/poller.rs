@@ -1,4 +1,4 @@
-//! The polling schedule. It polls each watched KV path once in an interval, however many pods watch it. The watchers'
+//! The polling schedule. It polls each watched KV path once at its pace, however many pods watch it. The watchers'
 //! identities take turns, so one that has lost its right finds out too.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -57,24 +57,28 @@ impl<R: VersionReader> Poller<R> {
         // Each mount is polled by itself, so a slow one misses some rounds and delays no other.
         let mut busy_mounts = BTreeSet::new();
         loop {
-            let round = self.watch_list.next_round();
-            if self.reader.is_ready() {
-                for (mount, paths) in self.split_by_mount(round.paths) {
-                    if busy_mounts.insert(mount.clone()) {
-                        polls.push(self.poll_mount(mount, paths));
-                    } else {
-                        tracing::debug!(
-                            mount,
-                            "a mount misses a round, since its last one still runs"
-                        );
-                    }
-                }
-            } else {
+            let is_ready = self.reader.is_ready();
+            if !is_ready {
                 tracing::debug!("skipped a round of polls, since the registry's copy is stale");
+            }
+            if !busy_mounts.is_empty() {
+                tracing::debug!(
+                    ?busy_mounts,
+                    "these mounts miss a round, since their last one still runs"
+                );
+            }
+            let round = self
+                .watch_list
+                .next_round(|path| is_ready && !busy_mounts.contains(&self.reader.mount_of(path)));
+            for (mount, paths) in self.split_by_mount(round.paths) {
+                busy_mounts.insert(mount.clone());
+                polls.push(self.poll_mount(mount, paths));
             }
             logouts.push(log_out_all(round.unused_logins));
 
-            let mut pause = pin!(sleep(*interval.borrow_and_update()));
+            let mut pause = pin!(sleep(
+                round.pace.between_rounds(*interval.borrow_and_update())
+            ));
             loop {
                 tokio::select! {
                     Some(mount) = polls.next() => {
@@ -257,6 +261,28 @@ mod tests {
         };
         assert_eq!(poller.poll_during(watch_and_leave).await.unwrap(), NEW);
         assert_eq!(poller.seconds_of_polls("kv/x"), [0, 10]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn many_paths_are_polled_evenly_and_less_often_and_a_change_is_told_within_30_s() {
+        fastrand::seed(1);
+        let poller = Poller::fake();
+        let paths = Vec::from_iter((0..2100).map(|number| format!("kv/{number}")));
+        let (changed, steady) = paths.split_at(100);
+        let told = join_all(changed.iter().map(|path| poller.watch("a", path, OLD, 27)));
+        let waiting = join_all(steady.iter().map(|path| poller.watch("a", path, NEW, 74)));
+        let (told, _) = poller
+            .poll_during(async { tokio::join!(told, waiting) })
+            .await;
+        assert!(told.iter().all(|told| told.as_deref() == Some(NEW)));
+
+        let seconds = poller.seconds_of_polls("kv/2000");
+        assert_eq!(seconds[1] - seconds[0], 25);
+        let polls = poller.reader.polls.borrow();
+        for second in 0..74 {
+            let count = polls.iter().filter(|poll| poll.second == second).count();
+            assert!((40..130).contains(&count), "{count} at {second} s");
+        }
     }
 
     #[tokio::test(start_paused = true)]

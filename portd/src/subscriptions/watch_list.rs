@@ -9,6 +9,7 @@ use cloudtaser_protocol::wire::PathVersion;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::pace::{Pace, Wait};
 use super::poll_login::PollLogin;
 use crate::callers::Identity;
 
@@ -22,8 +23,13 @@ pub struct WatchList {
 /// Each watcher holds its group, and each group its login. The next round drops an entry that nobody else holds.
 #[derive(Default)]
 struct Entries {
-    paths: GroupsByPath,
+    paths: BTreeMap<String, WatchedPath>,
     logins: BTreeMap<Identity, Arc<PollLogin>>,
+}
+
+struct WatchedPath {
+    groups: VecDeque<Arc<WatcherGroup>>,
+    wait: Wait,
 }
 
 /// Each path's groups are in the order of their turns.
@@ -31,6 +37,7 @@ pub(super) type GroupsByPath = BTreeMap<String, VecDeque<Arc<WatcherGroup>>>;
 
 pub(super) struct PollRound {
     pub paths: GroupsByPath,
+    pub pace: Pace,
     pub unused_logins: Vec<Arc<PollLogin>>,
 }
 
@@ -48,6 +55,8 @@ struct LastPoll {
     version: Option<PathVersion>,
     /// By this number, a watcher counts each poll once.
     number: u64,
+    /// A watcher waits for a second poll that sees its change.
+    is_in_doubt: bool,
 }
 
 /// One watcher's interest in one path.
@@ -78,20 +87,31 @@ impl WatchList {
         watches.iter().map(|watch| watch.tracker.latest()).collect()
     }
 
-    /// Drops what nobody watches, and gives each path's first turn to its next group.
-    pub(super) fn next_round(&self) -> PollRound {
+    /// Drops what nobody watches, and gives each due path's first turn to its next group. One that the poller cannot take
+    /// now stays due.
+    pub(super) fn next_round(&self, can_poll: impl Fn(&str) -> bool) -> PollRound {
         let Entries { paths, logins } = &mut *self.entries.lock();
-        for groups in paths.values_mut() {
+        paths.retain(|_path, WatchedPath { groups, .. }| {
             groups.retain(|group| Arc::strong_count(group) > 1);
-            if !groups.is_empty() {
+            !groups.is_empty()
+        });
+        let pace = Pace::for_paths(paths.len());
+        let mut due = GroupsByPath::new();
+        for (path, WatchedPath { groups, wait }) in paths {
+            let is_in_doubt = groups
+                .iter()
+                .any(|group| group.last_poll.lock().is_in_doubt);
+            if pace.is_due(wait, is_in_doubt) && can_poll(path) {
+                *wait = Wait::NONE;
                 groups.rotate_left(1);
+                due.insert(path.clone(), groups.clone());
             }
         }
-        paths.retain(|_path, groups| !groups.is_empty());
         let unused = logins.extract_if(.., |_identity, login| Arc::strong_count(login) == 1);
         PollRound {
             unused_logins: unused.map(|(_identity, login)| login).collect(),
-            paths: paths.clone(),
+            paths: due,
+            pace,
         }
     }
 
@@ -105,7 +125,13 @@ impl WatchList {
         let login = logins
             .entry(identity)
             .or_insert_with_key(|identity| Arc::new(PollLogin::new(identity.clone())));
-        let groups = paths.entry(held.path.clone()).or_default();
+        let WatchedPath { groups, .. } =
+            paths
+                .entry(held.path.clone())
+                .or_insert_with(|| WatchedPath {
+                    groups: VecDeque::new(),
+                    wait: Wait::of_a_new_path(),
+                });
         if let Some(group) = groups.iter().find(|group| Arc::ptr_eq(&group.login, login)) {
             return group.clone();
         }
@@ -132,6 +158,7 @@ impl WatcherGroup {
         let mut last_poll = self.last_poll.lock();
         last_poll.number += 1;
         last_poll.version = version;
+        last_poll.is_in_doubt = false;
     }
 }
 
@@ -147,14 +174,16 @@ impl PathWatch {
 
     /// Returns whether it is time to tell the wrapper of a change.
     fn count_last_poll(&mut self) -> bool {
-        let last_poll = self.group.last_poll.lock();
+        let mut last_poll = self.group.last_poll.lock();
         if last_poll.number == self.counted_poll {
             return false;
         }
         self.counted_poll = last_poll.number;
-        match &last_poll.version {
-            Some(version) => self.tracker.record_poll(version),
-            None => false,
-        }
+        let Some(version) = &last_poll.version else {
+            return false;
+        };
+        let has_changed = self.tracker.record_poll(version);
+        last_poll.is_in_doubt |= !has_changed && self.tracker.has_seen_a_change();
+        has_changed
     }
 }

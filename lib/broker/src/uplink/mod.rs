@@ -80,8 +80,12 @@ impl Uplink {
     pub(crate) async fn open_stream(
         &self,
         features: &[String],
+        usual_for: Option<&str>,
     ) -> Result<(PortRoute, Stream), Refusal> {
-        let (route, connection) = self.state.borrow().choose_route(features, Instant::now())?;
+        let (route, connection) =
+            self.state
+                .borrow()
+                .choose_route(features, usual_for, Instant::now())?;
         tracing::debug!(relay = %route.relay.address, port = %route.port, "chose a route to a Port");
         let stream = open_port_stream(&connection, route.port).await?;
         Ok((route, stream))

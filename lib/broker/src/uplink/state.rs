@@ -3,6 +3,7 @@
 //! This module does no I/O, and the caller passes the time in. `C` is a link's connection, which it only stores.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::{Duration, Instant};
 
 use cloudtaser_link::Carrier;
@@ -94,9 +95,13 @@ impl<C: Clone> UplinkState<C> {
 
     /// Chooses at random among the routes with the least drawbacks. A Port without a working store is the last resort,
     /// and still better than none: it records the request, and tells the wrapper why it cannot deliver.
+    ///
+    /// With `usual_for`, it takes that workload's usual Port among them. Every broker ranks the Ports alike for a workload,
+    /// and the loss of one Port moves no workload of another.
     pub fn choose_route(
         &self,
         features: &[String],
+        usual_for: Option<&str>,
         now: Instant,
     ) -> Result<(PortRoute, C), Refusal> {
         let (able, outdated): (Vec<_>, Vec<_>) =
@@ -105,9 +110,12 @@ impl<C: Clone> UplinkState<C> {
                     .iter()
                     .all(|feature| route.features.contains(feature))
             });
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let rank =
+            |port: PublicKey| usual_for.map(|workload| hasher.hash_one((workload, port.to_vec())));
         let best = able
             .into_iter()
-            .min_by_key(|route| (route.drawbacks(now), fastrand::u32(..)));
+            .min_by_key(|route| (route.drawbacks(now), rank(route.port), fastrand::u32(..)));
         let Some(best) = best else {
             return Err(why_outdated(&outdated, &self.roster, features)
                 .unwrap_or_else(|| self.why_no_port()));
@@ -389,11 +397,35 @@ mod tests {
         two_routes([joined(None, false), joined(None, false)])
     }
 
+    #[test]
+    fn a_workload_has_one_usual_port_until_that_has_a_drawback_and_workloads_use_both() {
+        let usual = |state: &State, workload: &str| {
+            state
+                .choose_route(&[], Some(workload), Instant::now())
+                .unwrap()
+                .0
+                .port
+        };
+        let state = two_working_routes();
+        let one_leaving = two_routes([joined(None, true), joined(None, false)]);
+        let mut used = BTreeSet::new();
+        for number in 0..64 {
+            let workload = format!("shop/{number}");
+            assert_eq!(
+                usual(&state, &workload),
+                usual(&two_working_routes(), &workload)
+            );
+            assert_eq!(usual(&one_leaving, &workload), KEYS[1]);
+            used.insert(usual(&state, &workload));
+        }
+        assert_eq!(used.len(), 2);
+    }
+
     /// The numbers of the Ports that many choices lead to.
     fn chosen_ports(state: &State, now: Instant) -> Vec<usize> {
         fastrand::seed(1);
         let chosen: BTreeSet<_> = (0..64)
-            .map(|_| state.choose_route(&[], now).unwrap().0.port)
+            .map(|_| state.choose_route(&[], None, now).unwrap().0.port)
             .collect();
         (0..2)
             .filter(|number| chosen.contains(&KEYS[*number]))
@@ -404,7 +436,7 @@ mod tests {
     fn only_a_port_with_the_features_is_chosen_and_one_that_is_away_is_waited_for() {
         let features = ["certificates".to_owned()];
         let choose_beside_an_old_port = |other| {
-            two_routes([joined(None, false), other]).choose_route(&features, Instant::now())
+            two_routes([joined(None, false), other]).choose_route(&features, None, Instant::now())
         };
         let upgraded = PortState::Joined {
             features: features.to_vec(),
@@ -438,7 +470,7 @@ mod tests {
         let no_store = joined(Some(Reason::StoreUnavailable), false);
         let mut state = two_routes([joined(None, false), no_store]);
         state.mark_busy(&route(0, 0), now);
-        let refusal = state.choose_route(&[], now).unwrap_err();
+        let refusal = state.choose_route(&[], None, now).unwrap_err();
         assert_eq!(refusal.reason(), Reason::Busy);
         assert_eq!(refusal.retry_after(), BUSY_PAUSE);
     }
@@ -557,7 +589,7 @@ mod tests {
                     .filter(|(_, port)| trusted.contains(port))
                     .map(|(link, port)| route(*link, *port))
                     .collect();
-                match state.choose_route(&[], now) {
+                match state.choose_route(&[], None, now) {
                     Ok((chosen, ())) => prop_assert!(usable.contains(&chosen)),
                     Err(_) => prop_assert!(usable.is_empty()),
                 }

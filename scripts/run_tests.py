@@ -218,8 +218,12 @@ class Runner:
 
     def build(self) -> None:
         if self.options.is_whole_run:
-            for script in ["scripts/build", "scripts/build-direct"]:
-                subprocess.run([script], check=True)
+            # The last step of each wrapper uses one core, so those are built beside the rest.
+            command = ["sh", "-c", "scripts/build-wrapper && scripts/build-direct"]
+            with subprocess.Popen(command) as wrappers:
+                subprocess.run(["scripts/build"], check=True)
+            if wrappers.returncode != 0:
+                raise subprocess.CalledProcessError(wrappers.returncode, command)
             return
         programs = [target for target in self.targets if target.kind == "bin" and target.name in self.needed]
         # With --workspace, dependencies keep the features of a whole build, and are not compiled again.
@@ -286,6 +290,9 @@ class Runner:
             return
         settings = [f"{name}={value}" for name, value in variables.items() if name != "CLOUDTASER_TOOLS"]
         targets = [tests[0].target]
+        if program == "node":
+            # They take turns by themselves, in tests/tests/node/turns.rs.
+            variables["RUST_TEST_THREADS"] = str(len(tests))
         self.cargo_test(" ".join([program, *settings]), cargo_flags(targets), targets, tests, variables)
 
     def cargo_test(

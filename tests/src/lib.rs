@@ -18,6 +18,8 @@ pub mod system;
 pub mod wire;
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -75,4 +77,10 @@ pub fn free_address() -> SocketAddr {
             return SocketAddr::from((random_host(), port));
         }
     }
+}
+
+/// For a program that listens on every address. A port of [`free_address`] may be in use on another host.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(30000..32000).into());
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }

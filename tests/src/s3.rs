@@ -155,7 +155,7 @@ impl S3Proxy {
 
     /// `options` are further plain words.
     pub fn start(host: &Shell, options: &str) -> Result<Self> {
-        let (port, secret_key) = (free_address().port(), random_key());
+        let (port, secret_key) = (crate::free_port(), random_key());
         let host = host.with(
             "CLOUDTASER_S3_LOCAL_CLIENT",
             format!("{ACCESS_KEY}:{secret_key}"),

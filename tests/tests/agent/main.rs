@@ -66,7 +66,7 @@ fn a_node_from_joining_to_the_uninstall() {
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
         always gate::only_the_keeper_is_served_once_the_app_is_process_1
             after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
-        always stand_ins::a_file_mounted_by_itself_is_protected_in_each_run_of_its_container
+        full stand_ins::a_file_mounted_by_itself_is_protected_in_each_run_of_its_container
             after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
         full differential::the_suite_finds_the_same_with_the_agent
             after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
@@ -80,7 +80,7 @@ fn a_node_from_joining_to_the_uninstall() {
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
         full gate::a_hundred_short_pods_are_each_protected_before_their_secret
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
-        always lifecycle::protected_pods_come_back_after_a_reboot
+        full lifecycle::protected_pods_come_back_after_a_reboot
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
         always shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data
             after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],

@@ -47,7 +47,7 @@ fn workstation(rig: &Rig) -> Shell {
 }
 
 fn operator_with(rig: &Rig, values: &str) -> Operator {
-    let (address, port) = (rig.store.url(), free_address().port());
+    let (address, port) = (rig.store.url(), cloudtaser_rig::free_port());
     let values = format!(
         "{PROFILE},operator.vaultAddress={address},networkPolicy.vaultCIDR=127.0.0.0/8,operator.webhook.port={port} {values}"
     );

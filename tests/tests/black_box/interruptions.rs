@@ -8,7 +8,7 @@ use cloudtaser_rig::shell::Ran;
 use serde_json::{Value, json};
 
 use crate::support::world::{Trial, World};
-use crate::support::{error_of, kubernetes};
+use crate::support::{error_of, is_full_run, kubernetes};
 
 /// What sets the scene, and the command. `ID` is a name for one trial, `KEY` a Port's key, and `ONE` and `TWO` paths.
 /// Each step is one of `cloudtaser-cli source`, or starts with `!` and is one of `World::prepare`.
@@ -185,7 +185,9 @@ fn no_command_gives_more_than_it_names_wherever_it_stops_and_running_it_again_fi
         )
         .unwrap();
     crate::direct::make_reviewer(namespace);
-    let cases = std::sync::Mutex::new(CASES.iter());
+    // All the cases take minutes.
+    let one_in = if is_full_run() { 1 } else { 6 };
+    let cases = std::sync::Mutex::new(CASES.iter().step_by(one_in));
     let next = || cases.lock().unwrap().next();
     thread::scope(|scope| {
         for _ in 0..3 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use cloudtaser_protocol::SecretKey;
-use cloudtaser_rig::{free_address, until};
+use cloudtaser_rig::until;
 use jiff::Timestamp;
 use rustix::process::Signal;
 use serde_json::json;
@@ -49,6 +49,7 @@ fn beside<T>(crowd: usize, noise: impl Fn(usize) + Sync, work: impl FnOnce() -> 
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn with_a_thousand_clusters_a_far_store_and_a_quota_starts_work_and_a_suspension_holds_in_five_seconds()
  {
     let (rig, front) = Rig::behind_a_front();
@@ -289,7 +290,7 @@ fn a_port_whose_clock_is_off_is_not_ready_and_not_chosen() {
     let shell = second
         .shell
         .with("LD_PRELOAD", compile(CLOCK, "-shared -fPIC"));
-    let metrics = free_address().port();
+    let metrics = cloudtaser_rig::free_port();
     shell
         .run(&format!("sed -i '1i metrics_port = {metrics}' port.toml"))
         .unwrap();

@@ -12,7 +12,7 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 #[test]
 #[ignore = "needs root"]
 fn each_daemon_serves_what_the_alerts_and_the_dashboard_ask_for() {
-    let (rig, relay, number) = (Rig::new(), free_address(), free_address().port());
+    let (rig, relay, number) = (Rig::new(), free_address(), cloudtaser_rig::free_port());
     let (app, shell) = (rig.plain_app(), rig.eu.shell.with("ROOT", ROOT));
     shell
         .run(&format!("sed -i '1i metrics_port = {number}' port.toml"))

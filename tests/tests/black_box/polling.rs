@@ -20,6 +20,7 @@ fn wait_for_polls(front: &FakeStore, path: &str, polls: usize) {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn two_hundred_pods_that_watch_one_path_cost_as_many_polls_as_one_pod() {
     let (rig, front) = rig_behind_a_front();
     let (lone, popular) = (rig.plain_app().with("ROTATION", "restart"), rig.plain_app());

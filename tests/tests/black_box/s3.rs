@@ -9,7 +9,7 @@ use cloudtaser_rig::certificates::Authority;
 use cloudtaser_rig::process::build_folder;
 use cloudtaser_rig::s3::{Backend, Garage, Minio, S3Proxy};
 use cloudtaser_rig::shell::Shell;
-use cloudtaser_rig::{free_address, until};
+use cloudtaser_rig::{free_port, until};
 use serde_json::json;
 
 use crate::support::{Rig, error_of, unique};
@@ -180,11 +180,7 @@ fn another_backend_works_too() {
 #[test]
 fn the_aws_cli_works_over_tls_with_access_keys_from_the_store() {
     let scene = shared();
-    let (authority, port, metrics_port) = (
-        Authority::new().unwrap(),
-        free_address().port(),
-        free_address().port(),
-    );
+    let (authority, port, metrics_port) = (Authority::new().unwrap(), free_port(), free_port());
     let identity = authority.issue(&["localhost".into()]).unwrap();
     let secret_key = unique("a-long-secret-key");
     scene

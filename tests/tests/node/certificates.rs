@@ -32,6 +32,7 @@ fn mounting_tls(team: &Team, container: Value) -> Value {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn nginx_serves_through_three_renewals_and_a_ports_restart_with_no_failed_handshake() {
     let team = team!(alone);
     let seconds = if is_full_run() { 120 } else { 24 };

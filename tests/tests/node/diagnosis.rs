@@ -174,6 +174,7 @@ fn a_pod_that_was_never_injected_is_found_and_the_printed_command_mends_it() {
 }
 
 #[test]
+#[ignore = "needs --full"]
 fn why_and_status_name_what_is_wrong_with_the_cluster() {
     let team = team!(alone);
     let stops_a_pod = |name: &str, cause: &str| {

@@ -10,6 +10,7 @@ const INSTALL: &str = r#"cloudtaser-cli target install -f "$CLOUDTASER_LAB_VALUE
 const ADDRESS: &str = "cloudtaser.io/secretstore-address";
 
 #[test]
+#[ignore = "needs --full"]
 fn an_uninstall_asks_and_an_install_checks_first_and_can_choose_either_mode() {
     let team = team!(alone);
     team.create(&workload("CronJob", &team.pod(json!({}))));

@@ -6,6 +6,7 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
+#[ignore = "needs --full"]
 fn with_either_helm_an_upgrade_updates_the_definitions_and_a_reinstall_needs_no_introduction() {
     let team = team!(alone);
     team.create(&config("kept", json!({ "secretPaths": [team.path] })));

@@ -13,6 +13,7 @@ mod checks;
 mod suite;
 #[macro_use]
 mod support;
+mod turns;
 
 mod certificates;
 mod chart_unchanged;

@@ -1,7 +1,7 @@
 //! The shared lab, and a team with a namespace of its own in it.
 
 use std::ops::Deref;
-use std::sync::{LazyLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -13,6 +13,7 @@ use cloudtaser_rig::{CHART, PATIENCE, eventually, eventually_within};
 use serde_json::{Value, json};
 
 pub use crate::checks::*;
+use crate::turns::Turn;
 
 pub const INJECT: &str = "secretstore.cloudtaser.io/inject";
 pub const PATHS: &str = "secretstore.cloudtaser.io/secret-paths";
@@ -49,13 +50,6 @@ static LAB: LazyLock<(Lab, Daemon)> = LazyLock::new(|| {
     }
     (lab, supervisor)
 });
-static TURN: RwLock<()> = RwLock::new(());
-
-enum Turn {
-    Shared(#[expect(dead_code, reason = "it is held for its drop")] RwLockReadGuard<'static, ()>),
-    /// For a test that disturbs the operator or the EU side. All is put back after it.
-    Alone(#[expect(dead_code, reason = "it is held for its drop")] RwLockWriteGuard<'static, ()>),
-}
 
 /// An enrolled namespace whose default account may read `path`, where `PW` is `marker`.
 pub struct Team {
@@ -77,15 +71,11 @@ impl Deref for Team {
 
 impl Team {
     pub fn sharing() -> Self {
-        Self::new(Turn::Shared(
-            TURN.read().unwrap_or_else(PoisonError::into_inner),
-        ))
+        Self::new(Turn::wait_to_share())
     }
 
     pub fn alone() -> Self {
-        Self::new(Turn::Alone(
-            TURN.write().unwrap_or_else(PoisonError::into_inner),
-        ))
+        Self::new(Turn::wait_to_be_alone())
     }
 
     fn new(turn: Turn) -> Self {
@@ -323,7 +313,7 @@ fn ensure_admitted(ran: Ran) -> anyhow::Result<()> {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if let Turn::Alone(_) = self.turn {
+        if let Turn::Alone = self.turn {
             use cloudtaser_rig::lab::Part::{Port, Relay, Store};
             [Store, Relay, Port]
                 .into_iter()

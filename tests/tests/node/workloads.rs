@@ -122,7 +122,8 @@ chmod +x start-nginx start-postgres && ln -s "$(ls usr/lib/postgresql)" usr/lib/
 
 #[test]
 fn nginx_and_postgresql_run_unmodified_and_no_value_rests_anywhere() {
-    let team = team!();
+    // So it comes after the tests that share the lab, and also searches what they have left.
+    let team = team!(alone);
     let path = "PATH=/usr/lib/postgresql/current/bin:/usr/sbin:/bin";
     let mut image = from_packages("servers", SERVER_FILES, json!({})).unwrap();
     for (name, entrypoint, cmd, stop) in [

@@ -35,12 +35,12 @@ mount -t ext4 /dev/vda /new
 mount --move /dev /new/dev
 exec switch_root /new /sbin/init
 """
-# It comes last, so that services under test start before there is a network.
+# It comes last, so that services under test start before there is a network. The boot options set CABLE.
 NETWORK_UNIT = """[Unit]
 After=multi-user.target
 [Service]
 Type=oneshot
-ExecStart=/bin/sh -ec 'ip address add 10.87.0.2/24 dev eth0; ip link set eth0 up; ip route add default via 10.87.0.1'
+ExecStart=/bin/sh -ec 'ip address add $$CABLE.2/24 dev eth0; ip link set eth0 up; ip route add default via $$CABLE.1'
 """
 
 

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use cloudtaser_protocol::node::{KUBELET_CONFIG_FILE, KUBELET_CONFIG_FOLDER};
+use cloudtaser_docker_config::is_digest;
+use cloudtaser_host::files::read_text;
+use cloudtaser_protocol::node::{KUBELET_CONFIG_FILE, KUBELET_CONFIG_FOLDER, SETTINGS_HASH_FILE};
 use cloudtaser_protocol::wire::Announcement;
 use tokio::time::sleep;
 
@@ -17,12 +19,11 @@ const LOOK_EVERY: Duration = Duration::from_secs(5);
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub async fn run(service: &Service, folder: &Path) {
-    let settings_file = folder.join(KUBELET_CONFIG_FOLDER).join(KUBELET_CONFIG_FILE);
     let mut announced = None;
     let mut logged_reason = None;
     let mut retry_pause = FIRST_RETRY_PAUSE;
     loop {
-        let current = read_settings(&settings_file).unwrap_or_else(|error| {
+        let current = read_settings(folder).unwrap_or_else(|error| {
             tracing::debug!("the kubelet has no settings for our provider: {error:#}");
             Announcement::default()
         });
@@ -51,11 +52,16 @@ pub async fn run(service: &Service, folder: &Path) {
     }
 }
 
-fn read_settings(file: &Path) -> Result<Announcement> {
-    let registries = kubelet::registries_in(&cloudtaser_host::files::read_text(file)?)?;
+fn read_settings(folder: &Path) -> Result<Announcement> {
+    let file = folder.join(KUBELET_CONFIG_FOLDER).join(KUBELET_CONFIG_FILE);
+    let registries = kubelet::registries_in(&read_text(&file)?)?;
+    // Only `target validate` uses it, so the service does without one that is missing or damaged.
+    let hash = read_text(&folder.join(SETTINGS_HASH_FILE)).unwrap_or_default();
+    let settings_hash = Some(hash.trim()).filter(|hash| is_digest(&format!("sha256:{hash}")));
     let written = fs::metadata(file)?.modified()?.duration_since(UNIX_EPOCH)?;
     Ok(Announcement {
         registries,
         set_up_at: written.as_secs().cast_signed(),
+        settings_hash: settings_hash.unwrap_or_default().into(),
     })
 }

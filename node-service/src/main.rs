@@ -6,6 +6,7 @@
 mod announcer;
 mod images;
 mod kubelet;
+mod patience;
 mod provider;
 mod pulls;
 mod service;

@@ -95,7 +95,7 @@ async fn answer(service: &Service, mut stream: UnixStream) -> Result<()> {
 
     // With this first byte the provider goes on waiting. To the kubelet it is white space before the JSON.
     stream.write_all(b"\n").await?;
-    let outcome = pulls::fetch(service, &request, &stand_ins).await;
+    let outcome = pulls::fetch(service, &request, &pod_uid, &stand_ins).await;
     let sent = stream
         .write_all(kubelet::response(&outcome.credentials).as_bytes())
         .await;

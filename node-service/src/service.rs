@@ -11,12 +11,15 @@ use cloudtaser_protocol::{Reason, Refusal};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
+use crate::patience::Patience;
+
 /// Each takes a thread. A node has 110 pods as a rule, and a kubelet asks for one image of a pod at a time.
 const MAX_REQUESTS_TO_THE_BROKER: usize = 256;
 
 pub struct Service {
     pub client: Arc<Client>,
     pub runtime: Runtime,
+    pub patience: Patience,
     pub is_announced: AtomicBool,
     pub pulls_by_result: Counters,
     pub drain: DrainTracker,
@@ -28,6 +31,7 @@ impl Service {
         Self {
             client: Arc::new(client),
             runtime,
+            patience: Patience::default(),
             is_announced: AtomicBool::new(false),
             pulls_by_result: Counters::default(),
             drain: DrainTracker::default(),

@@ -12,7 +12,7 @@ use crate::eventually_within;
 use crate::process::{Daemon, image_root};
 use crate::shell::{Ran, Shell};
 
-/// The two ends of the guest's cable. `scripts/guest_image.py` has them too.
+/// The two ends of the first guest's cable.
 pub const HOST_ADDRESS: &str = "10.87.0.1";
 pub const GUEST_ADDRESS: &str = "10.87.0.2";
 
@@ -23,6 +23,11 @@ const DISK_BYTES: u64 = 400 << 20;
 const SSH: &str = r#"ssh -F "$SETTINGS" guest "$LINE""#;
 const BOOT_PATIENCE: Duration = Duration::from_secs(240);
 
+/// The first three parts of both addresses on a guest's cable. The guest's ends in 2.
+pub fn cable(number: u8) -> String {
+    format!("10.87.{number}")
+}
+
 pub struct Guest {
     /// On the machine that runs qemu.
     outside: Shell,
@@ -32,8 +37,10 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// Call it in a private network namespace. It returns at once: see [`Guest::wait_until_up`].
-    pub fn start(folder: &Path, boot_options: &str) -> Result<Self> {
+    /// Call it in a private network namespace, where each guest has a `number` of its own, from 0. It returns at once: see
+    /// [`Guest::wait_until_up`].
+    pub fn start(folder: &Path, number: u8, boot_options: &str) -> Result<Self> {
+        let cable = cable(number);
         let (qemu, image) = (image_root("qemu")?, image_root("guest")?);
         let (qemu, image) = (qemu.display(), image.display());
         let outside = Shell::new("guest", folder)?.with(
@@ -45,13 +52,13 @@ impl Guest {
             "this network namespace has a route out"
         );
         outside.run(&format!(
-            "ip tuntap add tap0 mode tap && ip address add {HOST_ADDRESS}/24 dev tap0 && ip link set tap0 up"
+            "ip tuntap add tap{number} mode tap && ip address add {cable}.1/24 dev tap{number} && ip link set tap{number} up"
         ))?;
         // One connection carries every command, since a handshake takes seconds under emulation.
         fs::write(
             folder.join("ssh"),
             format!(
-                "HostName {GUEST_ADDRESS}\nUser root\nIdentityFile \"{image}/ssh-key\"\nBatchMode yes\nLogLevel error\n\
+                "HostName {cable}.2\nUser root\nIdentityFile \"{image}/ssh-key\"\nBatchMode yes\nLogLevel error\n\
                  StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nConnectTimeout 10\nServerAliveInterval 15\n\
                  ControlMaster auto\nControlPath \"{}/socket\"\nControlPersist 60\n",
                 folder.display()
@@ -79,9 +86,9 @@ impl Guest {
             -drive=file={image}/disk.img,format=raw,if=virtio,snapshot=on
             {disks}-monitor=unix:monitor,server=on,wait=off
             -device=virtio-rng-pci
-            -netdev=tap,id=cable,ifname=tap0,script=no,downscript=no
+            -netdev=tap,id=cable,ifname=tap{number},script=no,downscript=no
             -device=virtio-net-pci,netdev=cable,romfile=
-            -append=console=ttyS0 quiet net.ifnames=0 maxcpus=1 {boot_options}"
+            -append=console=ttyS0 quiet net.ifnames=0 maxcpus=1 systemd.setenv=CABLE={cable} {boot_options}"
         );
         let words: Vec<_> = command
             .lines()
@@ -146,6 +153,29 @@ impl Guest {
 
     pub fn grow_disk(&self, name: &str, size: &str) -> Result<()> {
         self.tell_qemu(&format!("block_resize {name} {size}"))
+    }
+
+    /// As a cloud attaches a disk. It appears as `/dev/disk/by-id/virtio-NAME`.
+    pub fn attach(&self, name: &str, file: &Path) -> Result<()> {
+        self.tell_qemu(&format!(
+            "drive_add 0 if=none,id={name},format=raw,file={}",
+            file.display()
+        ))?;
+        self.tell_qemu(&format!(
+            "device_add virtio-blk-pci,id={name}-device,drive={name},serial={name}"
+        ))?;
+        self.wait_until("the disk", || {
+            self.run(&format!("test -b /dev/disk/by-id/virtio-{name}"))
+                .map(drop)
+        })
+    }
+
+    pub fn detach(&self, name: &str) -> Result<()> {
+        self.tell_qemu(&format!("device_del {name}-device"))?;
+        self.wait_until("the disk to go", || {
+            self.run(&format!("test ! -e /dev/disk/by-id/virtio-{name}"))
+                .map(drop)
+        })
     }
 
     /// It returns once qemu has answered a second command, and so has finished the first.

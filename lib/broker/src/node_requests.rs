@@ -1,6 +1,6 @@
 //! What only a node service may ask: to be listed, and to act for a pod on its own node.
 
-use cloudtaser_docker_config::{DockerConfig, ImageName, SECRET_TYPE};
+use cloudtaser_docker_config::{DockerConfig, ImageName, SECRET_TYPE, is_digest};
 use cloudtaser_kube_api::pod::node_of;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
 use cloudtaser_kube_api::{call, is_url_safe_name, node_service, pulls};
@@ -45,6 +45,13 @@ pub async fn note_announcement(
         return Err(Reason::Malformed.refuse(
             "the kubelet's settings have too many registries, or a misspelt one",
             "Write them with `cloudtaser-cli target setup-nodes`.",
+        ));
+    }
+    let hash = &announcement.settings_hash;
+    if !hash.is_empty() && !is_digest(&format!("sha256:{hash}")) {
+        return Err(Reason::Malformed.refuse(
+            "the hash of the kubelet's settings is no SHA-256",
+            "Run the script of `cloudtaser-cli target setup-nodes` again.",
         ));
     }
     set_conditions(api, service, node_service::conditions(key, announcement)).await

@@ -99,6 +99,15 @@ impl Runtime {
             .find_map(|mut sandbox| sandbox.annotations.remove(key)))
     }
 
+    /// Also those that have ended.
+    pub async fn containers_of(&self, pod_uid: &str) -> Result<Vec<Container>> {
+        let filter = cri::ContainerFilter {
+            id: String::new(),
+            label_selector: BTreeMap::from([(POD_UID_LABEL.into(), pod_uid.into())]),
+        };
+        self.list_containers(filter).await
+    }
+
     async fn running_container(&self, pod_uid: &str, name: &str) -> Result<Option<Container>> {
         let filter = cri::ContainerFilter {
             id: String::new(),
@@ -298,11 +307,12 @@ mod tests {
 
     #[test]
     fn a_container_has_the_field_numbers_of_the_cri() {
-        let bytes = b"\x0a\x01i\x12\x01s\x2a\x01r\x30\x01\x42\x06\x0a\x01k\x12\x01v";
+        let bytes = b"\x0a\x01i\x12\x01s\x2a\x01r\x30\x01\x38\x07\x42\x06\x0a\x01k\x12\x01v";
         let expected = Container {
             id: "i".into(),
             image_ref: "r".into(),
             state: cri::ContainerState::ContainerRunning.into(),
+            created_at: 7,
             labels: BTreeMap::from([("k".into(), "v".into())]),
         };
         assert_eq!(Container::decode(&bytes[..]).unwrap(), expected);

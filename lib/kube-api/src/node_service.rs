@@ -1,4 +1,4 @@
-//! What a node service has announced. The broker keeps it in two conditions of that service's pod, where each of its
+//! What a node service has announced. The broker keeps it in conditions of that service's pod, where each of its
 //! replicas and the CLI find it.
 
 use cloudtaser_protocol::PublicKey;
@@ -11,11 +11,14 @@ use serde_json::{Value, json};
 
 const KEY: &str = "node.cloudtaser.io/Key";
 const PROVIDER: &str = "node.cloudtaser.io/CredentialProvider";
+const SETTINGS_HASH: &str = "node.cloudtaser.io/CredentialProviderHash";
 
 /// The kubelet's settings for our credential provider, as they lie on the node. It reads them only when it starts.
 pub struct ProviderSettings {
     pub registries: Vec<String>,
     pub written_at: Timestamp,
+    /// A kubelet that shows another hash has read other settings, such as those of its cloud's provider alone.
+    pub settings_hash: Option<String>,
 }
 
 pub fn label_selector() -> String {
@@ -31,6 +34,12 @@ pub fn conditions(key: PublicKey, announcement: &Announcement) -> Vec<Value> {
             "status": if is_set_up { "True" } else { "False" },
             "message": announcement.registries.join(" "),
             "lastTransitionTime": Time(Timestamp::from_second(announcement.set_up_at).unwrap_or_default()),
+        }),
+        json!({
+            "type": SETTINGS_HASH,
+            "status": if announcement.settings_hash.is_empty() { "False" } else { "True" },
+            "message": announcement.settings_hash,
+            "lastTransitionTime": Time(Timestamp::now()),
         }),
     ]
 }
@@ -49,6 +58,7 @@ pub fn provider_settings_of(pod: &Pod) -> Option<ProviderSettings> {
             .map(String::from)
             .collect(),
         written_at: condition.last_transition_time.as_ref()?.0,
+        settings_hash: true_condition(pod, SETTINGS_HASH).and_then(|hash| hash.message.clone()),
     })
 }
 

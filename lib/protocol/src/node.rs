@@ -22,6 +22,8 @@ pub const PROVIDER_SOCKET: &str = "provider.sock";
 /// The kubelet reads each file in this folder.
 pub const KUBELET_CONFIG_FOLDER: &str = "kubelet/config";
 pub const KUBELET_CONFIG_FILE: &str = "50-cloudtaser.json";
+/// The set-up script writes the announcement's `settings_hash` here.
+pub const SETTINGS_HASH_FILE: &str = "kubelet/config-hash";
 
 /// The wrapper's option that makes it the credential provider. The socket's path follows it.
 pub const CREDENTIAL_PROVIDER: &str = "--credential-provider";

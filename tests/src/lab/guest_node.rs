@@ -1,4 +1,4 @@
-//! A second node, in a guest with its own kernel. BPF programs are only ever loaded there.
+//! A further node, in a guest with its own kernel. BPF programs are only ever loaded there.
 
 use std::{env, fs};
 
@@ -7,16 +7,23 @@ use serde_json::json;
 
 use super::node::kubelet_settings;
 use super::registries::{self, Registries};
-use crate::guest::{GUEST_ADDRESS, Guest};
+use crate::guest::{Guest, cable};
 use crate::process::search_path;
 use crate::shell::Shell;
 
+/// Each is the name of a node and of its folder, and its label `rig`. The agent only runs on the first.
 pub const NAME: &str = "guest";
-const PODS: &str = "10.89.0.0/24";
+pub const SPARE: &str = "spare";
+
+pub fn number_of(name: &str) -> u8 {
+    u8::from(name == SPARE)
+}
 
 /// It has no kube-proxy: what is meant for a Service leaves by its default route, and the other node's rules take it.
-pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<()> {
-    cluster.run(&format!("ip route add {PODS} via {GUEST_ADDRESS}"))?;
+pub fn join(guest: &Guest, name: &str, cluster: &Shell, registries: &Registries) -> Result<()> {
+    let number = number_of(name);
+    let pods = format!("10.89.{number}.0/24");
+    cluster.run(&format!("ip route add {pods} via {}.2", cable(number)))?;
     let containerd = format!(
         r#"version = 2
         [plugins."io.containerd.grpc.v1.cri"]
@@ -26,13 +33,13 @@ pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<(
         registries::OPEN,
         registries::PAUSE
     );
-    let addresses = json!({ "type": "host-local", "ranges": [[{ "subnet": PODS }]] });
+    let addresses = json!({ "type": "host-local", "ranges": [[{ "subnet": pods }]] });
     let bridge =
         json!({ "type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "ipam": addresses });
-    let kubelet = kubelet_settings(json!({
-        // As from a node template.
-        "registerWithTaints": [{ "key": "startup-taint.cluster-autoscaler.kubernetes.io/cloudtaser", "effect": "NoSchedule" }],
-    }));
+    // As from a node template.
+    let until_the_agent_runs = json!({ "key": "startup-taint.cluster-autoscaler.kubernetes.io/cloudtaser", "effect": "NoSchedule" });
+    let taints = Vec::from_iter((name == NAME).then_some(until_the_agent_runs));
+    let kubelet = kubelet_settings(json!({ "registerWithTaints": taints }));
     let open = registries::OPEN;
     let staged = tempfile::tempdir_in(&cluster.folder)?;
     for (name, content) in [
@@ -46,13 +53,14 @@ pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<(
             json!({ "cniVersion": "1.0.0", "name": "lab", "plugins": [bridge] }).to_string(),
         ),
         ("kubelet.json", kubelet),
+        ("hostname", format!("{name}\n")),
         (
             "kubeconfig",
             cluster.run("kubectl config view --raw --flatten")?,
         ),
         (
             "hosts",
-            format!("127.0.0.1 {NAME}\n{}", fs::read_to_string("/etc/hosts")?),
+            format!("127.0.0.1 {name}\n{}", fs::read_to_string("/etc/hosts")?),
         ),
         (
             "ssl/certs/ca-certificates.crt",
@@ -69,6 +77,7 @@ pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<(
 
     guest.wait_until_up()?;
     guest.copy(staged.path(), "/etc")?;
+    guest.run("hostname --file /etc/hostname")?;
     guest.install(
         &program.context("the tool node is not set up")?,
         "/usr/local/bin/kubelet",
@@ -80,7 +89,7 @@ pub fn join(guest: &Guest, cluster: &Shell, registries: &Registries) -> Result<(
 pub fn start_the_kubelet(guest: &Guest) -> Result<()> {
     guest.run(
         "sysctl -q net.ipv4.ip_forward=1 && systemctl start containerd && systemd-run --unit kubelet -p Restart=always \
-         kubelet --kubeconfig /etc/kubeconfig --config /etc/kubelet.json --node-labels rig=guest",
+         kubelet --kubeconfig /etc/kubeconfig --config /etc/kubelet.json --node-labels rig=$(hostname)",
     )?;
     Ok(())
 }

@@ -41,6 +41,9 @@ const LOG: &str = "lab.log";
 /// What `run` sets, as JSON.
 const VARIABLES: &str = "variables.json";
 const DONE: &str = "done";
+const ADD_SPARE: &str = "add-spare";
+const LOSE_SPARE: &str = "lose-spare";
+const RESTART_KUBELET: &str = "restart-kubelet";
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Part {
@@ -75,6 +78,20 @@ impl Lab {
 
     pub fn guest(&self) -> Result<Guest> {
         Ok(Guest::started_in(&self.guest_folder()?, &self.node()?))
+    }
+
+    /// One more guest joins as the node `spare`, with no agent.
+    pub fn add_spare_node(&self) -> Result<Guest> {
+        self.ask(ADD_SPARE)?;
+        Ok(Guest::started_in(
+            &self.folder.join(guest_node::SPARE),
+            &self.node()?,
+        ))
+    }
+
+    /// It ends at once, as when its host fails.
+    pub fn lose_spare_node(&self) -> Result<()> {
+        self.ask(LOSE_SPARE)
     }
 
     /// A command as root on the guest. ssh hands it to a shell there, so each word is quoted.
@@ -191,6 +208,10 @@ impl Lab {
 
     pub fn stop(&self, part: Part) -> Result<()> {
         self.ask(&format!("stop {part:?}"))
+    }
+
+    pub fn restart_kubelet(&self) -> Result<()> {
+        self.ask(RESTART_KUBELET)
     }
 
     pub fn start(&self, part: Part) -> Result<()> {

@@ -69,11 +69,16 @@ pub fn set_up_credential_provider(kubernetes: &Kubernetes) -> Result<String> {
     ))
 }
 
+pub struct Node {
+    pub kubelet: Daemon,
+    _others: Vec<Daemon>,
+}
+
 pub fn start(
     kubernetes: &Kubernetes,
     registries: &Registries,
     kubelet_flags: &str,
-) -> Result<Vec<Daemon>> {
+) -> Result<Node> {
     let shell = kubernetes.shell.with("SSL_CERT_FILE", registries.ca_file());
     write_settings(&shell.folder)?;
     let client = "--kubeconfig kubeconfig";
@@ -121,8 +126,12 @@ pub fn start(
             shell.run("kubectl wait --for condition=Ready node/node1 --timeout 1s")
         })?;
     }
+    let kubelet = daemons.pop().context("the kubelet was not started")?;
     daemons.push(containerd);
-    Ok(daemons)
+    Ok(Node {
+        kubelet,
+        _others: daemons,
+    })
 }
 
 fn write_settings(folder: &Path) -> Result<()> {

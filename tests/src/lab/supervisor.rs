@@ -11,7 +11,9 @@ use serde_json::json;
 
 use super::network::{self, EU, RELAY, RELAY_ADDRESS, STORE_ADDRESS};
 use super::registries::{self, Registries};
-use super::{DONE, Kind, SOCKET, VARIABLES, guest_node, node};
+use super::{
+    ADD_SPARE, DONE, Kind, LOSE_SPARE, RESTART_KUBELET, SOCKET, VARIABLES, guest_node, node,
+};
 use crate::CHART;
 use crate::eu::{EuHost, RelayHost};
 use crate::guest::Guest;
@@ -38,6 +40,7 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
     let guest = match kind {
         Kind::Guest(options) => Some(Guest::start(
             &folder.join(guest_node::NAME),
+            guest_node::number_of(guest_node::NAME),
             options.as_deref().unwrap_or_default(),
         )?),
         _ => None,
@@ -53,19 +56,21 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
             } else {
                 node::set_up_credential_provider(&kubernetes)?
             };
-            let daemons = node::start(&kubernetes, &registries, &kubelet_flags)?;
+            let node = node::start(&kubernetes, &registries, &kubelet_flags)?;
             if !bare {
                 install_chart(&kubernetes.shell, &registries, folder, guest.is_some())?;
             }
             guest
                 .as_ref()
-                .map(|guest| guest_node::join(guest, &kubernetes.shell, &registries))
+                .map(|guest| {
+                    guest_node::join(guest, guest_node::NAME, &kubernetes.shell, &registries)
+                })
                 .transpose()?;
-            anyhow::Ok((kubernetes, registries, daemons))
+            anyhow::Ok((kubernetes, registries, node))
         })();
         (outside.join(), cluster)
     });
-    let (outside, (kubernetes, registries, _daemons)) = (
+    let (outside, (kubernetes, registries, node)) = (
         outside.map_err(|_| anyhow!("the set-up panicked"))??,
         cluster?,
     );
@@ -98,19 +103,33 @@ pub fn run(folder: &Path, kind: &Kind) -> Result<()> {
     }
     fs::write(folder.join(VARIABLES), serde_json::to_vec(&variables)?)?;
 
+    let mut spare = None;
     for mut socket in requests.incoming().flatten() {
         let request = BufReader::new(&socket)
             .lines()
             .next()
             .and_then(Result::ok)
             .unwrap_or_default();
-        let answer = outside
-            .as_ref()
-            .map_or(Ok(()), |outside| outside.handle(&request))
-            .map_or_else(|error| format!("{error:#}"), |()| DONE.into());
+        let outcome = match &outside {
+            _ if request == RESTART_KUBELET => node.kubelet.restart(),
+            _ if request == ADD_SPARE => {
+                add_spare(folder, &kubernetes.shell, &registries).map(|guest| spare = Some(guest))
+            }
+            _ if request == LOSE_SPARE => spare.take().map(drop).context("there is no spare node"),
+            Some(outside) => outside.handle(&request),
+            None => Ok(()),
+        };
+        let answer = outcome.map_or_else(|error| format!("{error:#}"), |()| DONE.into());
         _ = socket.write_all(answer.as_bytes());
     }
     Ok(())
+}
+
+fn add_spare(folder: &Path, cluster: &Shell, registries: &Registries) -> Result<Guest> {
+    let name = guest_node::SPARE;
+    let guest = Guest::start(&folder.join(name), guest_node::number_of(name), "")?;
+    guest_node::join(&guest, name, cluster, registries)?;
+    Ok(guest)
 }
 
 fn introduce(outside: &Outside, kubernetes: &Kubernetes) -> Result<()> {

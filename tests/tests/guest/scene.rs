@@ -38,7 +38,7 @@ impl Scene {
         let supervisor = lab.start_tethered().unwrap();
         lab.wait_until_ready().unwrap();
         lab.join_network().unwrap();
-        let guest = Guest::start(&folder.join("guest"), "").unwrap();
+        let guest = Guest::start(&folder.join("guest"), 0, "").unwrap();
 
         let address = format!("{HOST_ADDRESS}:8200").parse().unwrap();
         let store = Store::start_at(&folder.join("store"), Storage::Raft, address).unwrap();

@@ -2,9 +2,11 @@
 
 use std::fs::OpenOptions;
 use std::io::Write;
+use std::net::TcpListener;
+use std::thread;
 
 use cloudtaser_rig::lab::registries::{BUSYBOX, CREDENTIALS, PRIVATE, WITH_TOKENS, busybox, push};
-use cloudtaser_rig::lab::{CLOUDS_PROVIDER, Part};
+use cloudtaser_rig::lab::{CLOUDS_PROVIDER, Part, WORKSTATION_EU_ADDRESS};
 use serde_json::{Value, json};
 
 use crate::registries::pull_secret;
@@ -436,6 +438,105 @@ fn no_failure_of_ours_holds_up_another_image() {
         "pull secrets has a stand-in"
     );
     team.sh(&format!("kubectl scale {OPERATOR} --replicas 1"));
+}
+
+/// The Port notices within seconds that its whole store hangs, but waits 20 s for one secrets engine.
+#[test]
+#[ignore = "needs --full"]
+fn only_an_image_that_needs_the_credentials_waits_for_an_engine_that_hangs() {
+    let team = team!();
+    if !has_the_provider(&team) {
+        return;
+    }
+    let home = &team.namespace;
+    let listen = || {
+        team.lab.join_workstations_network().unwrap();
+        TcpListener::bind((WORKSTATION_EU_ADDRESS, 0)).unwrap()
+    };
+    let silent = thread::scope(|scope| scope.spawn(listen).join().unwrap());
+    team.sh(&format!(
+        "bao secrets enable -path {home} database && \
+         bao write {home}/config/db plugin_name=postgresql-database-plugin verify_connection=false allowed_roles=puller \
+           connection_url=postgresql://u:p@{}/db && \
+         bao write {home}/roles/puller db_name=db creation_statements='select 1' && \
+         cloudtaser-cli source grant lab {home}/default {home}/creds/puller",
+        silent.local_addr().unwrap()
+    ));
+    team.create(&stand_in(
+        "pull",
+        json!({ "type": TYPE, "path": format!("{home}/creds/puller") }),
+    ));
+    pull_secret(&team, home, "real", PRIVATE, CREDENTIALS);
+
+    // Like a public image, this one can be pulled without the stand-in. The kubelet asks about it twice.
+    let mut open = puller(
+        &team,
+        &private_image(&team, &unique("open")),
+        &["pull", "real"],
+    );
+    open["spec"]["containers"][0]["imagePullPolicy"] = json!("Always");
+    open["spec"]["initContainers"] = json!([merged(
+        open["spec"]["containers"][0].clone(),
+        json!({ "name": "first" })
+    )]);
+    team.wait_until("the namespace's label", || {
+        team.admitted(&open)["metadata"]
+            .get("annotations")
+            .map(drop)
+    });
+    let open = create_in(&team, home, &open);
+    let closed = create_in(
+        &team,
+        home,
+        &puller(&team, &private_image(&team, &unique("closed")), &["pull"]),
+    );
+
+    let refusal_of = |pod: &str| {
+        format!("kubectl get pod {pod} -n {home} -o jsonpath={{.status.conditions[*].message}}")
+    };
+    team.wait(&refusal_of(&closed), "within 2 s");
+    team.wait_for_log(&open, "pulled-from ");
+    // Only a long wait hears the Port's own reason.
+    team.wait(&refusal_of(&closed), "the request timed out");
+    assert_has!(team.sh(&refusal_of(&open)), "within 2 s");
+    let events = team.kubectl(&format!("events --for pod/{open}"));
+    assert!(!events.contains("Failed"), "{events}");
+    team.kubectl("delete pods --all --wait=false");
+}
+
+#[test]
+#[ignore = "needs --full"]
+fn validate_names_a_kubelet_that_has_only_the_clouds_provider() {
+    let team = team!(alone);
+    if !has_the_provider(&team) {
+        return;
+    }
+    let node = team.lab.node().unwrap();
+    let ours = "/var/lib/cloudtaser-node/kubelet/config/50-cloudtaser.json";
+    let restart_kubelet = || {
+        team.lab.restart_kubelet().unwrap();
+        team.wait(
+            "kubectl get --raw /api/v1/nodes/node1/proxy/metrics",
+            "kubelet_credential_provider_config_info",
+        );
+    };
+    team.create(&stand_in(
+        "pull",
+        json!({ "type": TYPE, "path": team.put("registry", labs_login()) }),
+    ));
+
+    node.run(&format!("mv {ours} {ours}.aside")).unwrap();
+    restart_kubelet();
+    node.run(&format!("mv {ours}.aside {ours}")).unwrap();
+    team.wait(
+        "cloudtaser-cli target validate",
+        "has read other provider settings",
+    );
+    restart_kubelet();
+    team.wait(
+        "cloudtaser-cli target validate",
+        "ready on 1 node, with the credential provider",
+    );
 }
 
 #[test]

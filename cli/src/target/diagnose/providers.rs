@@ -275,10 +275,24 @@ fn fault_in(metrics: &str, settings: &ProviderSettings) -> Option<(String, Strin
             "Restart it when that suits you.".into(),
         ));
     }
-    if value_of("kubelet_credential_provider_config_info{").is_none() {
+    let has_read = |labels: &str| {
+        value_of(&format!(
+            "kubelet_credential_provider_config_info{{{labels}"
+        ))
+        .is_some()
+    };
+    if !has_read("") {
         return Some((
             "its kubelet lacks the credential provider's flags".into(),
             "Add those that the set-up script printed.".into(),
+        ));
+    }
+    if let Some(hash) = &settings.settings_hash
+        && !has_read(&format!("hash=\"sha256:{hash}\""))
+    {
+        return Some((
+            "its kubelet has read other provider settings than the set-up wrote".into(),
+            "Give it the flags that the set-up script printed. If it has them, run the script again.".into(),
         ));
     }
     if value_of(&format!(
@@ -299,16 +313,18 @@ mod tests {
 
     #[test]
     fn a_kubelet_must_have_started_later_with_the_flags_and_the_gate() {
-        let good = "process_start_time_seconds 1.7e+09\nkubelet_credential_provider_config_info{hash=\"x\"} 1\n\
+        let good = "process_start_time_seconds 1.7e+09\nkubelet_credential_provider_config_info{hash=\"sha256:both\"} 1\n\
                     kubernetes_feature_enabled{name=\"KubeletEnsureSecretPulledImages\",stage=\"ALPHA\"} 1\n";
         let settings = ProviderSettings {
             registries: Vec::new(),
             written_at: "2023-01-01T00:00:00Z".parse().unwrap(),
+            settings_hash: Some("both".into()),
         };
         assert_eq!(fault_in(good, &settings), None);
         for (right, wrong, words) in [
             ("1.7e", "1.6e", "restarted"),
             ("config_info", "other", "flags"),
+            ("both", "other", "other provider settings"),
             ("ALPHA\"} 1", "\"} 0", "any pod"),
         ] {
             assert!(

@@ -7,7 +7,7 @@ use cloudtaser_host::{note, say};
 use cloudtaser_kube_api::{call, list_in_pages};
 use cloudtaser_protocol::node::{
     CREDENTIAL_PROVIDER, FOLDER, KUBELET_CONFIG_FILE, KUBELET_CONFIG_FOLDER, PROVIDER_SOCKET,
-    TOKEN_AUDIENCE, WRAPPER_FILE,
+    SETTINGS_HASH_FILE, TOKEN_AUDIENCE, WRAPPER_FILE,
 };
 use cloudtaser_protocol::text::{shell_word, trim};
 use k8s_openapi::api::core::v1::Node;
@@ -134,6 +134,7 @@ fn script(arguments: &Arguments, gate: &str) -> String {
             "other_programs",
             arguments.keep_bin_dir.as_deref().unwrap_or_default(),
         ),
+        ("hash_file", SETTINGS_HASH_FILE),
         ("settings_file", KUBELET_CONFIG_FILE),
         ("settings", &settings.to_string()),
     ] {

@@ -22,6 +22,16 @@ kubeadm_flag() {
     grep -o -e "--$1[= ][^ \"']*" | sed "s/^--$1.//" | tr -d '\r' | grep -v "^$folder/" | tail -n 1
 }
 
+# FILE... As a kubelet's metrics show the settings that it has read: each file comes after its length in eight bytes.
+kubelets_hash() {
+  for file; do
+    length=$(wc -c <"$file")
+    for bits in 56 48 40 32 24 16 8 0; do printf %b "\\0$(printf %o $((length >> bits & 255)))"; done
+    cat "$file"
+  done | sha256sum | cut -c 1-64
+}
+
+command -v sha256sum >/dev/null || fail "this node lacks sha256sum. Nothing was changed."
 # An older kubelet would not start with these settings.
 version=$({ kubelet --version || k3s --version || rke2 --version || :; } 2>/dev/null | sed -n '1s/.* v1\.\([0-9]*\).*/\1/p')
 [ "${version:-34}" -ge 34 ] || fail "this node has Kubernetes 1.$version, and the provider needs 1.34. Nothing was changed."
@@ -65,6 +75,9 @@ fi
 write "$programs/cloudtaser" 755 "#!/bin/sh
 exec $provider"
 write "$config/$settings_file" 644 "$settings"
+# By this, `target validate` tells a kubelet that still has another provider's flags.
+hash=$(LC_ALL=C && kubelets_hash "$config"/*)
+write "$folder/$hash_file" 644 "$hash"
 
 flags="--image-credential-provider-config=$config --image-credential-provider-bin-dir=$programs${gate:+ $gate}"
 case $platform in

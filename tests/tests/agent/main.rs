@@ -31,6 +31,7 @@ mod shield_admission;
 mod shield_crashes;
 mod shield_faults;
 mod shield_life;
+mod shield_moves;
 mod stand_ins;
 mod vectors;
 
@@ -99,6 +100,8 @@ fn a_node_from_joining_to_the_uninstall() {
         full shield_life::a_claim_with_data_is_copied_and_verified
             after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
         full shield_life::a_rewrapped_volume_opens_with_the_manuals_lines_until_its_key_is_trimmed
+            after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
+        full shield_moves::a_provisioned_disk_is_formatted_once_and_follows_its_pod_between_nodes
             after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],
         full shield_crashes::the_plugin_is_killed_at_each_step
             after [shield::a_claim_is_formatted_when_the_eu_allows_it_and_its_disk_never_shows_the_data],

@@ -9,12 +9,13 @@ use cloudtaser_protocol::wire::{DiskReport, KeyRequest, VolumeReply, VolumeReque
 use cloudtaser_protocol::{Reason, node};
 use cloudtaser_rig::eventually;
 use cloudtaser_rig::kubernetes::{CONTAINER, Pod};
+use cloudtaser_rig::operator::Operator;
 use cloudtaser_rig::store::Storage;
 use serde_json::{Value, json};
 
 use crate::restore::{back_up, restore};
 use crate::support::client::Caller;
-use crate::support::{Rig, cluster_key, kubernetes, unique};
+use crate::support::{Rig, activate, cluster_key, kubernetes, succeeded, unique};
 
 const KEY: &str = "volumes/keys/db";
 
@@ -22,6 +23,8 @@ struct Scene {
     rig: Rig,
     namespace: String,
     service: Pod,
+    /// It takes the place of the rig's cluster.
+    rebuilt: Option<Operator>,
 }
 
 impl Scene {
@@ -29,19 +32,12 @@ impl Scene {
         rig.store
             .admin("POST", "sys/mounts/volumes", json!({ "type": "transit" }))
             .unwrap();
-        // The chart gives this right where Volume Shield is on.
-        let operator = &rig.operator.namespace;
-        let allow = "kubectl create clusterrole $NAME-claims --verb get,patch --resource pvc && \
-            kubectl create clusterrolebinding $NAME-claims --clusterrole $NAME-claims --serviceaccount $NAME:cloudtaser-operator";
-        kubernetes()
-            .shell
-            .with("NAME", operator)
-            .run(allow)
-            .unwrap();
+        allow_claims(&rig.operator);
         let namespace = unique("shop");
         rig.source(&format!("grant prod {namespace}/db {KEY}"));
         Self {
-            service: service_on(&rig, "a"),
+            service: service_on(&rig.operator, "a"),
+            rebuilt: None,
             rig,
             namespace,
         }
@@ -114,7 +110,7 @@ impl Scene {
             volume: Some(volume.clone()),
             ..VouchRequest::default()
         };
-        let operator = &self.rig.operator;
+        let operator = self.rebuilt.as_ref().unwrap_or(&self.rig.operator);
         let mut caller = Caller::asking(operator.broker, cluster_key(operator).public(), request)
             .map_err(|refusal| refusal.reason())?;
         caller.request.purpose = Purpose::Volume.into();
@@ -142,10 +138,21 @@ impl Scene {
     }
 }
 
-fn service_on(rig: &Rig, node: &str) -> Pod {
+/// The chart gives this right where Volume Shield is on.
+fn allow_claims(operator: &Operator) {
+    let allow = "kubectl create clusterrole $NAME-claims --verb get,patch --resource pvc && \
+            kubectl create clusterrolebinding $NAME-claims --clusterrole $NAME-claims --serviceaccount $NAME:cloudtaser-operator";
+    kubernetes()
+        .shell
+        .with("NAME", &operator.namespace)
+        .run(allow)
+        .unwrap();
+}
+
+fn service_on(operator: &Operator, node: &str) -> Pod {
     kubernetes()
         .pod_with(
-            &format!("{}/{}", rig.operator.namespace, node::SERVICE),
+            &format!("{}/{}", operator.namespace, node::SERVICE),
             json!({ "nodeName": node }),
         )
         .unwrap()
@@ -223,13 +230,13 @@ fn only_a_new_disk_is_formatted_and_only_a_granted_pod_on_the_asking_node_gets_i
         scene.action(&scene.pod("other", "data"), header_of(&first)),
         Err(Reason::NoGrant)
     );
-    for asker in [&service_on(&scene.rig, "b"), &pod] {
+    for asker in [&service_on(&scene.rig.operator, "b"), &pod] {
         assert_eq!(scene.vouched(asker, &pod).err(), Some(Reason::OtherNode));
     }
     let mut other_node = scene.vouched(&scene.service, &pod).unwrap();
     other_node.request.pod_token = Some(
         kubernetes()
-            .pod_token(&service_on(&scene.rig, "b"), "cloudtaser")
+            .pod_token(&service_on(&scene.rig.operator, "b"), "cloudtaser")
             .unwrap()
             .into(),
     );
@@ -434,5 +441,36 @@ fn a_volume_outlives_a_rotation_and_a_restore_of_the_store_and_a_destroyed_key_s
     assert_has!(
         scene.rig.source("teardown --dry-run"),
         "volumes/: it has the keys"
+    );
+}
+
+#[test]
+fn a_rebuilt_cluster_opens_the_old_disk_once_it_has_the_grant() {
+    let mut scene = Scene::new(Rig::new());
+    let pod = scene.claim("data", "pvc-UID");
+    let first = scene.ask(&pod, blank()).unwrap();
+    assert_eq!(scene.action(&pod, header_of(&first)), Ok(Action::Open));
+
+    // It has another key and name, and a claim with another UID that is bound to the disk by hand.
+    let rebuilt = scene.rig.new_cluster(&[]);
+    succeeded(activate(
+        &rebuilt,
+        &scene.rig.eu.introduce("rebuilt").unwrap(),
+    ));
+    allow_claims(&rebuilt);
+    scene.service = service_on(&rebuilt, "a");
+    scene.rebuilt = Some(rebuilt);
+    scene.namespace = unique("shop");
+    let pod = scene.claim("data", "old-disk");
+    assert_eq!(scene.action(&pod, header_of(&first)), Err(Reason::NoGrant));
+
+    scene
+        .rig
+        .source(&format!("grant rebuilt {}/db {KEY}", scene.namespace));
+    assert_eq!(scene.action(&pod, blank()), Err(Reason::VolumeNotNew));
+    let opened = scene.ask(&pod, header_of(&first)).unwrap();
+    assert_eq!(
+        (opened.action(), opened.volume_key),
+        (Action::Open, first.volume_key)
     );
 }

@@ -2,12 +2,10 @@
 //!
 //! The nonce is that id and the frame's index, so a part that is sent again with other bytes repeats no nonce.
 
-use std::ops::Range;
-
 use aws_lc_rs::aead::{Aad, LessSafeKey, Nonce};
 use cloudtaser_protocol::random_bytes;
 
-use crate::sizes::{ATTEMPT_BYTES, FRAME_OVERHEAD};
+use crate::sizes::{ATTEMPT_BYTES, FRAME_OVERHEAD, TAG_BYTES};
 use crate::{FormatError, Frame, ObjectKeys};
 
 type Attempt = [u8; ATTEMPT_BYTES];
@@ -34,25 +32,28 @@ impl PartSealer {
         })
     }
 
-    /// Append that many bytes to the buffer, and pass it to [`Self::seal`].
-    pub fn start_frame(&self, length: usize) -> Vec<u8> {
-        let mut frame = Vec::with_capacity(length + FRAME_OVERHEAD as usize);
-        frame.extend(self.attempt);
-        frame
-    }
-
-    pub fn seal(&mut self, frame: &mut Vec<u8>, is_last: bool) -> Result<(), FormatError> {
+    /// Replaces what `frame` holds with the part's next frame.
+    pub fn seal(
+        &mut self,
+        content: &[u8],
+        is_last: bool,
+        frame: &mut Vec<u8>,
+    ) -> Result<(), FormatError> {
         let nonce = nonce(self.attempt, self.next_index)?;
         self.next_index = self
             .next_index
             .checked_add(1)
             .ok_or(FormatError::TooLarge)?;
-        let content = frame.get_mut(ATTEMPT_BYTES..).unwrap_or_default();
-        let tag =
-            self.key
-                .seal_in_place_separate_tag(nonce, Aad::from([is_last.into()]), content)?;
-        frame.extend(tag.as_ref());
-        Ok(())
+        frame.clear();
+        frame.reserve(content.len() + FRAME_OVERHEAD as usize);
+        frame.extend(self.attempt);
+        Ok(self.key.seal_out_of_place_append(
+            nonce,
+            Aad::from([is_last.into()]),
+            content,
+            &[],
+            frame,
+        )?)
     }
 }
 
@@ -65,19 +66,31 @@ impl PartOpener {
         })
     }
 
-    /// Decrypts in place, and returns where in `stored` the content is.
-    pub fn open(&mut self, frame: &Frame, stored: &mut [u8]) -> Result<Range<usize>, FormatError> {
+    /// Replaces what `content` holds with the frame's content. After an error, its bytes must not be used.
+    pub fn open(
+        &mut self,
+        frame: &Frame,
+        stored: &[u8],
+        content: &mut Vec<u8>,
+    ) -> Result<(), FormatError> {
         let (attempt, sealed) = stored
-            .split_first_chunk_mut()
+            .split_first_chunk()
+            .ok_or(FormatError::NotAuthentic)?;
+        let (ciphertext, tag) = sealed
+            .split_last_chunk::<TAG_BYTES>()
             .ok_or(FormatError::NotAuthentic)?;
         if self.attempt.get_or_insert(*attempt) != attempt {
             return Err(FormatError::NotAuthentic);
         }
         let nonce = nonce(*attempt, frame.index)?;
-        let content = self
-            .key
-            .open_in_place(nonce, Aad::from([frame.is_last.into()]), sealed)?;
-        Ok(ATTEMPT_BYTES..ATTEMPT_BYTES + content.len())
+        content.resize(ciphertext.len(), 0);
+        Ok(self.key.open_separate_gather(
+            nonce,
+            Aad::from([frame.is_last.into()]),
+            ciphertext,
+            tag,
+            content,
+        )?)
     }
 }
 

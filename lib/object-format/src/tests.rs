@@ -25,6 +25,7 @@ fn seal(layout: &Layout, attempt: u8) -> Vec<u8> {
     let content = content(layout.size());
     let mut rest = &content[..];
     let mut body = Vec::new();
+    let mut frame = Vec::new();
     for part in layout.parts() {
         let mut sealer = PartSealer::new(&keys(), part.number).unwrap();
         sealer.attempt = [attempt; 8];
@@ -34,29 +35,30 @@ fn seal(layout: &Layout, attempt: u8) -> Vec<u8> {
             .chunks(FRAME_BYTES as usize)
             .peekable();
         while let Some(piece) = pieces.next() {
-            let mut frame = sealer.start_frame(piece.len());
-            frame.extend(piece);
-            sealer.seal(&mut frame, pieces.peek().is_none()).unwrap();
-            body.extend(frame);
+            sealer
+                .seal(piece, pieces.peek().is_none(), &mut frame)
+                .unwrap();
+            body.extend(&frame);
         }
     }
     [body, layout.trailer(&keys()).unwrap()].concat()
 }
 
-fn open(mut body: Vec<u8>) -> Result<Vec<u8>, FormatError> {
+fn open(body: Vec<u8>) -> Result<Vec<u8>, FormatError> {
     let layout = Layout::from_tail(&body, &keys())?;
     if true_size(body.len() as u64) != Some(layout.size()) {
         return Err(FormatError::NotAuthentic);
     }
     let mut content = Vec::new();
+    let mut piece = Vec::new();
     let mut opener = PartOpener::new(&keys(), 0)?;
     while let Some(frame) = layout.frame_at(content.len() as u64) {
         if opener.number != frame.part_number {
             opener = PartOpener::new(&keys(), frame.part_number)?;
         }
-        let stored = &mut body[frame.stored.start as usize..frame.stored.end as usize];
-        let place = opener.open(&frame, stored)?;
-        content.extend(&stored[place]);
+        let stored = &body[frame.stored.start as usize..frame.stored.end as usize];
+        opener.open(&frame, stored, &mut piece)?;
+        content.extend(&piece);
     }
     Ok(content)
 }

@@ -11,6 +11,7 @@ use cloudtaser_object_format::{Description, FormatError, Layout};
 use futures::{StreamExt, TryStreamExt};
 use hyper::{HeaderMap, Method, StatusCode};
 
+use super::buffers::Buffers;
 use super::opening::Opening;
 use super::{Proxy, Reply, stored};
 use crate::backend::{self, Answer, Call};
@@ -225,6 +226,7 @@ async fn read_found(proxy: &Proxy, head: &Head, wanted: Wanted, found: Found) ->
         wanted: range,
         has_trailer: wanted == Wanted::Whole,
         opener: None,
+        buffers: Buffers::default(),
         metrics: proxy.metrics.clone(),
     };
     // So a small object that fails its check gets an error, and not a broken connection.

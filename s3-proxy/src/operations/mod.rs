@@ -1,6 +1,7 @@
 //! Carries out one client's request. `route` chooses among the other modules.
 
 mod attributes;
+mod buffers;
 pub mod complete;
 mod copy;
 pub mod get;

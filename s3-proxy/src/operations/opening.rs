@@ -7,6 +7,7 @@ use bytes::Bytes;
 use cloudtaser_object_format::sizes::longest_trailer;
 use cloudtaser_object_format::{FormatError, Layout, PartOpener};
 
+use super::buffers::Buffers;
 use crate::eu::data_keys::Keys;
 use crate::metrics::Metrics;
 use crate::s3::error::Result;
@@ -22,6 +23,7 @@ pub struct Opening {
     /// Whether the trailer follows the last frame.
     pub has_trailer: bool,
     pub opener: Option<PartOpener>,
+    pub buffers: Buffers,
     pub metrics: Arc<Metrics>,
 }
 
@@ -52,19 +54,22 @@ impl Source for Opening {
         };
         self.keys.grant.check()?;
         let length = (frame.stored.end - frame.stored.start) as usize;
-        let mut buffer = Vec::with_capacity(length);
-        if !self.stored.append_exactly(length, &mut buffer).await? {
-            return Err(FormatError::NotAuthentic.into());
-        }
+        let stored = self
+            .stored
+            .read_exactly(length)
+            .await?
+            .ok_or(FormatError::NotAuthentic)?;
         let opener = match &mut self.opener {
             Some(opener) if opener.number == frame.part_number => opener,
             other => other.insert(PartOpener::new(&self.keys.object, frame.part_number)?),
         };
-        let content = opener.open(&frame, &mut buffer)?;
+        let content = self
+            .buffers
+            .fill(|content| opener.open(&frame, &stored, content))?;
 
         let end = self.wanted.end.min(frame.content.end);
-        let place = |offset: u64| content.start + (offset - frame.content.start) as usize;
-        let piece = Bytes::from(buffer).slice(place(self.wanted.start)..place(end));
+        let place = |offset: u64| (offset - frame.content.start) as usize;
+        let piece = content.slice(place(self.wanted.start)..place(end));
         self.wanted.start = end;
         if self.wanted.is_empty() {
             self.finish().await?;

@@ -10,6 +10,7 @@ use cloudtaser_object_format::PartSealer;
 use cloudtaser_object_format::sizes::{FRAME_BYTES, stored_part_size};
 
 use super::Proxy;
+use super::buffers::Buffers;
 use crate::backend::Call;
 use crate::eu::data_keys::{Grant, Keys};
 use crate::metrics::Metrics;
@@ -19,6 +20,7 @@ use crate::s3::stream::{ByteStream, Reader, Source};
 pub struct Sealing {
     content: Reader,
     sealer: PartSealer,
+    buffers: Buffers,
     left: u64,
     trailer: Option<Vec<u8>>,
     grant: Arc<Grant>,
@@ -36,6 +38,7 @@ impl Sealing {
         Ok(Self {
             content: Reader::new(content),
             sealer: PartSealer::new(&keys.object, part_number)?,
+            buffers: Buffers::default(),
             left: size,
             trailer: None,
             grant: keys.grant.clone(),
@@ -80,20 +83,19 @@ impl Source for Sealing {
         }
         self.grant.check()?;
         let length = self.left.min(FRAME_BYTES);
-        let mut frame = self.sealer.start_frame(length as usize);
-        if !self
+        let content = self
             .content
-            .append_exactly(length as usize, &mut frame)
+            .read_exactly(length as usize)
             .await?
-        {
-            return Err(Error::incomplete_body());
-        }
+            .ok_or_else(Error::incomplete_body)?;
         self.left -= length;
         if self.left == 0 {
             self.check_content_has_ended().await?;
         }
-        self.sealer.seal(&mut frame, self.left == 0)?;
+        let frame = self
+            .buffers
+            .fill(|frame| self.sealer.seal(&content, self.left == 0, frame))?;
         self.metrics.count_encrypted(length);
-        Ok(Some(frame.into()))
+        Ok(Some(frame))
     }
 }

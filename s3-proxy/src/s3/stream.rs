@@ -73,6 +73,16 @@ impl Reader {
         Ok(self.unread.split_to(most.min(self.unread.len())))
     }
 
+    /// Returns nothing if there are fewer. It copies only bytes that came in several pieces.
+    pub async fn read_exactly(&mut self, count: usize) -> Result<Option<Bytes>> {
+        if !self.is_at_end().await? && self.unread.len() >= count {
+            return Ok(Some(self.unread.split_to(count)));
+        }
+        let mut joined = Vec::with_capacity(count);
+        let is_whole = self.append_exactly(count, &mut joined).await?;
+        Ok(is_whole.then(|| joined.into()))
+    }
+
     /// Returns whether there were that many.
     pub async fn append_exactly(&mut self, mut count: usize, buffer: &mut Vec<u8>) -> Result<bool> {
         while count > 0 {

@@ -289,6 +289,17 @@ fn encrypting_a_bucket_loses_no_write_that_comes_meanwhile() {
 }
 
 #[test]
+fn a_rewrite_that_is_killed_goes_on_at_its_next_run() {
+    let scene = shared();
+    let line =
+        r#"python-with-boto3 "$SOURCE/tests/s3/stopped_rewrite.py" cloudtaser-s3-proxy encrypt"#;
+    scene
+        .with_variables(&scene.host, &scene.proxy)
+        .run(line)
+        .unwrap();
+}
+
+#[test]
 fn a_key_is_made_safely_rotates_and_opens_objects_without_the_product() {
     let scene = Scene::new("--key-lifetime 10s");
     let (rig, admin) = (&scene.rig, &scene.rig.eu.admin);
@@ -412,7 +423,18 @@ fn an_outage_is_ridden_out_and_a_withdrawal_stops_reads() {
     rig.port.restart().unwrap();
     hasty_reads("b'content'");
 
-    rig.source("clusters suspend prod");
+    let client = scene.client_of(&hasty);
+    std::thread::scope(|scope| {
+        let download = scope.spawn(|| {
+            client.run(r#"timeout 120 python-with-boto3 "$SOURCE/tests/s3/held_download.py" begun"#)
+        });
+        until("the download to begin", || {
+            client.folder.join("begun").exists() || download.is_finished()
+        })
+        .unwrap();
+        rig.source("clusters suspend prod");
+        download.join().unwrap().unwrap();
+    });
     hasty_reads("AccessDenied");
     rig.source("clusters resume prod");
     hasty_reads("b'content'");

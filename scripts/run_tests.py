@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 import needs
 import tools
 from find_tests import NEEDS_FULL, NEEDS_ROOT, ROOT, Step, Target, Test, find_targets, find_tests
+from idle_job import IdleJob
 
 NEEDS_CLANG = "needs clang and libelf"
 NOT_NAMED = "no named step relies on it"
@@ -63,6 +65,9 @@ def main() -> None:
     if os.environ.get("CLOUDTASER_BAO"):
         os.environ["CLOUDTASER_BAO"] = str(Path(os.environ["CLOUDTASER_BAO"]).absolute())
     os.chdir(ROOT)
+    # As after Ctrl-C, the linters are then stopped too.
+    for ending in [signal.SIGTERM, signal.SIGHUP]:
+        signal.signal(ending, signal.default_int_handler)
 
     targets = find_targets()
     known = find_tests(targets)
@@ -76,6 +81,9 @@ def main() -> None:
         runner.failures.append(" ".join(error.cmd))
     except KeyboardInterrupt:
         runner.failures.append("the run was interrupted")
+    finally:
+        if runner.lint:
+            runner.lint.stop()
     runner.report()
     sys.exit(1 if runner.failures else 0)
 
@@ -163,6 +171,7 @@ class Runner:
     needed: set[str] = field(default_factory=set)
     # For the tests, and not for the builds.
     environment: dict[str, str] = field(default_factory=dict)
+    lint: IdleJob | None = None
     passed: int = 0
     failures: list[str] = field(default_factory=list)
 
@@ -187,6 +196,8 @@ class Runner:
                 self.run_full_additions()
             elif self.options.is_whole_run:
                 self.run_program("black_box", ON_VAULT, CLOUDTASER_TEST_STORE="vault")
+        if self.lint and not self.lint.finish():
+            self.failures.append("scripts/lint")
 
     def install_and_build(self) -> None:
         for test in self.selection.tests:
@@ -212,7 +223,8 @@ class Runner:
         # The tools download while the code compiles. install_tools waits for that, and fails where it did.
         subprocess.Popen(tools_command(self.needed), stdout=subprocess.DEVNULL)
         if self.options.is_whole_run and self.options.includes("lint"):
-            subprocess.run(["scripts/lint"], env=os.environ | {"CLOUDTASER_LINTERS": linters}, check=True)
+            # Clippy takes minutes, and the tests spend much of their time waiting.
+            self.lint = IdleJob(["scripts/lint"], {"CLOUDTASER_LINTERS": linters})
         self.build()
         self.environment["CLOUDTASER_TOOLS"] = install_tools(self.needed)
 

@@ -54,6 +54,7 @@ fn run(
     if print_tools {
         let for_cases = [
             (Case::Enforcement, cases::GUEST_TOOLS),
+            (Case::Pod, cases::pod::TOOLS),
             (Case::S3, cases::s3::TOOLS),
         ];
         let needed = for_cases.iter().filter(|(case, _)| cases.contains(case));

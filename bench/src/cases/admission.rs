@@ -85,7 +85,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let figure = |what, name| {
         Figure::new(what, "ms", &times(name))
             .beside("an empty request", &times("readyz"))
-            .with_target(Statistic::P99, 5.0)
+            .with_target(Statistic::P99, 3.0)
     };
     let with_stand_ins = |count| {
         let [injecting, validating] = ["mutate", "validate"]

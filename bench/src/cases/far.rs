@@ -54,7 +54,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
             let figure = Figure::new(what, "round trips", &ours)
                 .beside("a direct client with one path", &theirs);
             figures.push(if loss == 0.0 {
-                figure.at_most(2.4)
+                figure.at_most(2.3)
             } else {
                 figure
             });

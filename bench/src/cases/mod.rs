@@ -8,6 +8,7 @@ mod far;
 mod growth;
 mod idle;
 mod one_pod;
+pub mod pod;
 mod relay;
 pub mod s3;
 mod watchers;
@@ -26,6 +27,8 @@ pub const GUEST_TOOLS: &str = "tini node runtime skopeo busybox servers qemu gue
 pub enum Case {
     /// One start on loopback, beside two calls of curl
     Start,
+    /// From a pod's creation until its app runs, on a real node, beside a plain Secret. Needs root
+    Pod,
     /// One start and its memory, beside bao agent
     Agent,
     /// One start across 80 ms, on each carrier, and with loss
@@ -64,6 +67,7 @@ impl Case {
     pub fn measure(self, cluster: &Cluster) -> Result<Vec<Figure>> {
         match self {
             Self::Start => one_pod::start(cluster),
+            Self::Pod => pod::measure(cluster),
             Self::Agent => one_pod::agent(cluster),
             Self::Far => far::measure(cluster),
             Self::Rollout => crowds::rollout(cluster),

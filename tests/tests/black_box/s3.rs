@@ -105,6 +105,15 @@ impl Scene {
         client.run(&format!("{OPERATIONS} {cases}")).unwrap();
     }
 
+    fn try_encrypt_under(&self, program: &str) {
+        let line = format!(
+            r#"python-with-boto3 "$SOURCE/tests/s3/{program}" cloudtaser-s3-proxy encrypt"#
+        );
+        self.with_variables(&self.host, &self.proxy)
+            .run(&line)
+            .unwrap();
+    }
+
     fn try_rclone_and_restic(&self) {
         let client = self
             .client()
@@ -279,24 +288,12 @@ fn random_operations_give_what_a_plain_bucket_does_though_the_proxy_is_killed() 
 
 #[test]
 fn encrypting_a_bucket_loses_no_write_that_comes_meanwhile() {
-    let scene = shared();
-    let line =
-        r#"python-with-boto3 "$SOURCE/tests/s3/beside_a_rewrite.py" cloudtaser-s3-proxy encrypt"#;
-    scene
-        .with_variables(&scene.host, &scene.proxy)
-        .run(line)
-        .unwrap();
+    shared().try_encrypt_under("beside_a_rewrite.py");
 }
 
 #[test]
 fn a_rewrite_that_is_killed_goes_on_at_its_next_run() {
-    let scene = shared();
-    let line =
-        r#"python-with-boto3 "$SOURCE/tests/s3/stopped_rewrite.py" cloudtaser-s3-proxy encrypt"#;
-    scene
-        .with_variables(&scene.host, &scene.proxy)
-        .run(line)
-        .unwrap();
+    shared().try_encrypt_under("stopped_rewrite.py");
 }
 
 #[test]

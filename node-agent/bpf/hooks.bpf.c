@@ -127,15 +127,20 @@ static __always_inline __u32 vector_of_proc_file(union name name) {
     return NO_VECTOR;
 }
 
-// The decision rests on the file itself, so no mount and no other path to it makes a difference.
-static __always_inline int check_procfs_access(struct file *file) {
+// What a file of procfs shows. The task is null if that is all memory, or memory that has lost its owner.
+struct exposure {
+    __u32 vector;
+    struct task_struct *task;
+};
+
+// This rests on the file itself, so no mount and no other path to it makes a difference.
+static __always_inline struct exposure exposure_of_proc_file(struct file *file) {
+    const struct exposure nothing = {NO_VECTOR};
     union name name = {};
     bpf_probe_read_kernel_str(&name, sizeof name, BPF_CORE_READ(file, f_path.dentry, d_name.name));
     __u32 vector = vector_of_proc_file(name);
-    if (vector == NO_VECTOR)
-        return 0;
-    if (vector == PROC_KCORE)
-        return check_node_access(PROC_KCORE);
+    if (vector == NO_VECTOR || vector == PROC_KCORE)
+        return (struct exposure){vector};
 
     // The inode is part of a proc_inode. That has the pid, whose list of tasks points into the target's task_struct.
     struct proc_inode *entry =
@@ -143,21 +148,35 @@ static __always_inline int check_procfs_access(struct file *file) {
     void *pid_link = BPF_CORE_READ(entry, pid, tasks[0].first);
     struct mm_struct *memory = BPF_CORE_READ(file, private_data);
     if (pid_link)
-        return check_task_access(pid_link - bpf_core_field_offset(struct task_struct, pid_links), vector);
+        return (struct exposure){vector, pid_link - bpf_core_field_offset(struct task_struct, pid_links)};
     // The thread that the file was opened through has ended. These four files hold the memory and still work.
     bool holds_memory = vector == PROC_MEM || vector == PROC_ENVIRON || vector == PROC_AUXV || vector == PROC_PAGEMAP;
     if (!holds_memory || !bpf_core_field_exists(memory->owner))
-        return 0;
+        return nothing;
     struct task_struct *owner = BPF_CORE_READ(memory, owner);
     if (owner)
-        return check_task_access(owner, vector);
+        return (struct exposure){vector, owner};
     // An exec or an exit disowns the memory a moment before it frees it. Nothing then tells whose it was, so
     // the access is denied for as long as the memory is in use.
-    return BPF_CORE_READ(memory, mm_users.counter) ? -ESRCH : 0;
+    return BPF_CORE_READ(memory, mm_users.counter) ? (struct exposure){vector} : nothing;
+}
+
+static __always_inline int check_procfs_access(struct file *file) {
+    struct exposure exposure = exposure_of_proc_file(file);
+    if (exposure.vector == NO_VECTOR)
+        return 0;
+    if (exposure.vector == PROC_KCORE)
+        return check_node_access(PROC_KCORE);
+    return exposure.task ? check_task_access(exposure.task, exposure.vector) : -ESRCH;
 }
 
 static __always_inline bool is_tmpfs_file(struct inode *inode) {
     return inode->i_sb->s_magic == TMPFS_MAGIC && (inode->i_mode & S_IFMT) == S_IFREG;
+}
+
+// The minor numbers are 1 for /dev/mem, 2 for /dev/kmem and 7 for /dev/full.
+static __always_inline bool is_memory_device(struct inode *inode, __u32 minor) {
+    return (inode->i_mode & S_IFMT) == S_IFCHR && inode->i_rdev == MEMORY_DEVICE(minor);
 }
 
 // A member claims a file for its family by writing it under SECRET_FILE_PREFIX of lib/protocol/src/launch.rs.
@@ -165,18 +184,25 @@ static __always_inline int claim_if_secret(struct file *file) {
     struct inode *inode = file->f_inode;
     if (!(file->f_mode & FMODE_WRITE) || !is_tmpfs_file(inode))
         return 0;
-    struct member *self = current_member();
     union name name = {};
     bpf_probe_read_kernel_str(&name, sizeof "..secret", BPF_CORE_READ(file, f_path.dentry, d_name.name));
-    if (!self || !NAME_IS(name, "..secret"))
+    struct member *self = NAME_IS(name, "..secret") ? current_member() : 0;
+    // A file that is claimed already keeps its family.
+    if (!self || bpf_inode_storage_get(&cloudtaser_file, inode, 0, 0))
         return 0;
-    // If the file cannot be protected, the open fails. A file that is claimed already keeps its family.
-    if (!bpf_inode_storage_get(&cloudtaser_file, inode, self, BPF_LOCAL_STORAGE_GET_F_CREATE) && self->denies)
-        return -ENOMEM;
+    // If the file cannot be protected, the open fails.
+    if (!bpf_inode_storage_get(&cloudtaser_file, inode, self, BPF_LOCAL_STORAGE_GET_F_CREATE))
+        return self->denies ? -ENOMEM : 0;
+    // It also fails if someone has the file open, since no hook would see their reads. This comes after the claim, so
+    // that nobody can open it in between. The one writer is this open.
+    if (self->denies && (inode->i_readcount.counter > 0 || inode->i_writecount.counter > 1)) {
+        bpf_inode_storage_delete(&cloudtaser_file, inode);
+        return -EBUSY;
+    }
     return 0;
 }
 
-// This runs on every read and write on the node, so an ordinary file costs three comparisons.
+// This runs on every open on the node, so an ordinary file costs only a few comparisons.
 static __always_inline int check_file_access(struct file *file) {
     struct inode *inode = file->f_inode;
     if (inode->i_sb->s_magic == PROC_SUPER_MAGIC)
@@ -185,21 +211,53 @@ static __always_inline int check_file_access(struct file *file) {
         struct member *owner = bpf_inode_storage_get(&cloudtaser_file, inode, 0, 0);
         return owner && owner->family != current_family() ? decide_attempt(SECRET_FILE, *owner, 0) : 0;
     }
-    if ((inode->i_mode & S_IFMT) != S_IFCHR)
-        return 0;
-    __u32 device = inode->i_rdev;
-    // The minor numbers are 1 for /dev/mem, 2 for /dev/kmem and 7 for /dev/full. A container cannot even try /dev/mem,
-    // so for the canary /dev/full stands in.
-    bool is_canary_stand_in = device == MEMORY_DEVICE(7) && current_family() == CANARY;
-    if (device == MEMORY_DEVICE(1) || device == MEMORY_DEVICE(2) || is_canary_stand_in)
+    // A container cannot even try /dev/mem, so for the canary /dev/full stands in.
+    bool is_canary_stand_in = is_memory_device(inode, 7) && current_family() == CANARY;
+    if (is_memory_device(inode, 1) || is_memory_device(inode, 2) || is_canary_stand_in)
         return check_node_access(DEV_MEM);
     return 0;
 }
 
 SEC("lsm/file_open")
-int BPF_PROG(open_file, struct file *file) { return claim_if_secret(file) ? -ENOMEM : check_file_access(file); }
+int BPF_PROG(open_file, struct file *file) {
+    int fault = claim_if_secret(file);
+    if (fault)
+        return fault == -EBUSY ? -EBUSY : -ENOMEM;
+    return check_file_access(file);
+}
 
-// These three are for a descriptor that was opened before the protection began, or passed out of the family.
+// For a descriptor that is passed out of the family.
+SEC("lsm/file_receive")
+int BPF_PROG(receive_file, struct file *file) { return check_file_access(file); }
+
+// ---- Descriptors that are older than the protection ----
+
+static __always_inline bool would_be_denied(struct task_struct *holder, struct file *file) {
+    struct inode *inode = file->f_inode;
+    if (inode->i_sb->s_magic != PROC_SUPER_MAGIC)
+        return is_memory_device(inode, 1) || is_memory_device(inode, 2);
+    struct exposure exposure = exposure_of_proc_file(file);
+    if (!exposure.task)
+        return exposure.vector != NO_VECTOR;
+    struct member *target = member_of(exposure.task);
+    if (!target)
+        return 0;
+    struct member *own = member_of(holder);
+    return !own || own->family != target->family;
+}
+
+// The agent runs this over every open file on the node. It writes a byte for each that its holder could not open now.
+SEC("iter/task_file")
+int find_held(struct bpf_iter__task_file *context) {
+    struct task_struct *holder = context->task;
+    struct file *file = context->file;
+    char found = 1;
+    if (holder && file && would_be_denied(holder, file))
+        bpf_seq_write(context->meta->seq, &found, sizeof found);
+    return 0;
+}
+
+// These three would run on every read and write on the node, so they are only attached while there is such a file.
 SEC("lsm/file_permission")
 int BPF_PROG(use_file, struct file *file) { return check_file_access(file); }
 
@@ -222,8 +280,16 @@ static __always_inline int check_core_dump(void) {
     return self ? decide_attempt(CORE_DUMP, *self, bpf_get_current_pid_tgid() >> 32) : 0;
 }
 
-SEC("lsm/inode_permission")
-int BPF_PROG(dump_to_file) { return check_core_dump(); }
+// The kernel always makes a new file for a dump. The agent's container may have no place for one, so for the canary a
+// file with the prefix in src/self_test.rs stands in.
+SEC("lsm/inode_create")
+int BPF_PROG(dump_to_file, struct inode *folder, struct dentry *entry) {
+    union name name = {};
+    bpf_probe_read_kernel_str(&name, sizeof "..core", BPF_CORE_READ(entry, d_name.name));
+    if (NAME_IS(name, "..core") && current_family() == CANARY)
+        return check_node_access(CORE_DUMP);
+    return check_core_dump();
+}
 
 SEC("lsm/unix_stream_connect")
 int BPF_PROG(dump_to_socket) { return check_core_dump(); }

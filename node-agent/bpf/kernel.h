@@ -23,6 +23,7 @@ typedef _Bool bool;
 #define ESRCH 3
 #define ENOMEM 12
 #define EACCES 13
+#define EBUSY 16
 #define PF_EXITING 0x4
 #define PF_DUMPCORE 0x200
 #define PTRACE_MODE_ATTACH 0x2
@@ -80,6 +81,7 @@ struct inode {
     __u16 i_mode;
     __u32 i_rdev;
     struct super_block *i_sb;
+    atomic_t i_readcount, i_writecount;
 };
 struct proc_inode {
     struct pid *pid;
@@ -112,6 +114,14 @@ struct bpf_map {
 };
 struct bpf_iter__task {
     struct task_struct *task;
+};
+struct bpf_iter_meta {
+    struct seq_file *seq;
+};
+struct bpf_iter__task_file {
+    struct bpf_iter_meta *meta;
+    struct task_struct *task;
+    struct file *file;
 };
 
 #pragma clang attribute pop

@@ -149,6 +149,15 @@ impl Agent {
         }
     }
 
+    pub fn drop_unneeded_descriptor_checks(&self) -> Result<()> {
+        match self.lock_enforcer_unless_retired() {
+            Some(mut enforcer) if enforcer.programs.checks_descriptors() => {
+                enforcer.check_descriptors_if_needed()
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Removes the pins. The protection then ends with this process, so the agent lets no further secret be released.
     pub fn retire(&self) -> Result<()> {
         // The lock keeps other tasks from restoring a pin or marking a process meanwhile.
@@ -190,6 +199,7 @@ fn start_enforcer(options: &Options, bpffs: &Path) -> Result<Started> {
     let own_pidfd = pidfd_open(getpid(), PidfdFlags::empty())?;
     enforcer.mark(own_pidfd, Member::new(Family::AGENT, denies))?;
     let vectors = self_test::run(&mut enforcer, &options.procfs)?;
+    enforcer.check_descriptors_if_needed()?;
     Ok(Started { enforcer, vectors })
 }
 

@@ -1,7 +1,7 @@
 //! Tells the BPF programs which processes to protect, and reads what they keep in their maps.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::layout::{
     ATTEMPTS_RING, Family, MARK_REQUESTS_MAP, MEMBERS_MAP, MarkRequest, Member, NODE_STATE_MAP,
     NodeIndex, NodeState, Pidfd, TaskAddress, WRAPPER_KEYS_MAP, WrapperKey,
 };
-use crate::programs::Programs;
+use crate::programs::{MARKING_PROGRAM, Programs, SEARCH_PROGRAM};
 
 pub struct Enforcer {
     pub programs: Programs,
@@ -41,7 +41,7 @@ impl Enforcer {
             watched_threads: 0,
         };
         update(requests, &pidfd, &request)?;
-        self.run_marking_program()?;
+        self.run_iterator(MARKING_PROGRAM)?;
         let answer: Option<MarkRequest> = lookup(requests, &pidfd)?;
         requests.delete(pidfd.as_bytes())?;
         match answer {
@@ -52,14 +52,26 @@ impl Enforcer {
         }
     }
 
-    /// The program is an iterator over all tasks. The kernel runs it while the agent reads its output, which is empty.
-    fn run_marking_program(&self) -> Result<()> {
-        let mut output = Iter::new(self.programs.marking_link()?)?;
-        while let Err(error) = io::copy(&mut output, &mut io::sink()) {
+    /// A hook judges each descriptor as it is opened or received, so as a rule no read needs one. This looks for a
+    /// descriptor that is older than the protection of what it leads to, and has each use checked while there is one.
+    pub fn check_descriptors_if_needed(&mut self) -> Result<()> {
+        let held = self.run_iterator(SEARCH_PROGRAM)?.len();
+        if held == 0 {
+            return self.programs.detach_descriptor_checks();
+        }
+        tracing::debug!(held, "descriptors are open that would now be denied");
+        self.programs.attach_descriptor_checks()
+    }
+
+    /// The kernel runs the program while the agent reads its output.
+    fn run_iterator(&self, name: &str) -> Result<Vec<u8>> {
+        let mut iterator = Iter::new(self.programs.iterator(name)?)?;
+        let mut output = Vec::new();
+        while let Err(error) = iterator.read_to_end(&mut output) {
             // The kernel pauses a long walk with this error.
             ensure!(error.kind() == ErrorKind::WouldBlock, error);
         }
-        Ok(())
+        Ok(output)
     }
 
     pub fn remembered_key(&self, family: Family) -> Result<Option<WrapperKey>> {

@@ -5,6 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -25,10 +26,14 @@ const PIN_FOLDER: &str = "cloudtaser/v1";
 const MAP_PREFIX: &str = "cloudtaser";
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 
-/// The one program that the agent runs itself. It is neither attached to a hook nor pinned.
-const MARKING_PROGRAM: &str = "mark";
-/// These keep track of who is in which family. Without them no process can be protected at all.
-const MEMBERSHIP_PROGRAMS: [&str; 3] = ["forget", "inherit", MARKING_PROGRAM];
+pub const MARKING_PROGRAM: &str = "mark";
+pub const SEARCH_PROGRAM: &str = "find_held";
+/// The agent runs these itself. They are neither attached to a hook nor pinned.
+const ITERATORS: [&str; 2] = [MARKING_PROGRAM, SEARCH_PROGRAM];
+/// Without these no process can be protected at all.
+const ESSENTIAL_PROGRAMS: [&str; 4] = ["forget", "inherit", MARKING_PROGRAM, SEARCH_PROGRAM];
+/// These check each use of a descriptor, which the whole node pays for.
+const DESCRIPTOR_PROGRAMS: [&str; 3] = ["use_file", "query_file", "map_file"];
 
 /// How long the agent waits for the one before it to end.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,6 +44,8 @@ static LIBBPF_WARNINGS: Mutex<String> = Mutex::new(String::new());
 
 pub struct Programs {
     pin_folder: PathBuf,
+    /// By the program's name, what each was loaded with.
+    loaded: BTreeMap<String, Arc<Object>>,
     /// By the program's name. Holding a link keeps its program attached, whatever happens to its pin.
     links: BTreeMap<String, Link>,
     maps: BTreeMap<String, MapHandle>,
@@ -58,6 +65,7 @@ impl Programs {
         libbpf_rs::set_print(Some((PrintLevel::Warn, collect_libbpf_warning)));
         let mut programs = Self {
             pin_folder: bpffs.join(PIN_FOLDER),
+            loaded: BTreeMap::new(),
             links: BTreeMap::new(),
             maps: BTreeMap::new(),
             faults: BTreeMap::new(),
@@ -76,12 +84,42 @@ impl Programs {
 
     pub fn hook_count(&self) -> usize {
         let names = self.links.keys();
-        names.filter(|name| *name != MARKING_PROGRAM).count()
+        names
+            .filter(|name| !ITERATORS.contains(&name.as_str()))
+            .count()
     }
 
-    pub fn marking_link(&self) -> Result<&Link> {
-        let link = self.links.get(MARKING_PROGRAM);
-        link.context("there is no marking program")
+    pub fn iterator(&self, name: &str) -> Result<&Link> {
+        let link = self.links.get(name);
+        link.with_context(|| format!("there is no program {name}"))
+    }
+
+    pub fn checks_descriptors(&self) -> bool {
+        DESCRIPTOR_PROGRAMS
+            .iter()
+            .any(|name| self.links.contains_key(*name))
+    }
+
+    /// One that the kernel refused at the start stays a gap.
+    pub fn attach_descriptor_checks(&mut self) -> Result<()> {
+        for name in DESCRIPTOR_PROGRAMS {
+            if !self.links.contains_key(name)
+                && let Some(object) = self.loaded.get(name).cloned()
+            {
+                self.attach(&object, name)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn detach_descriptor_checks(&mut self) -> Result<()> {
+        for name in DESCRIPTOR_PROGRAMS {
+            if self.links.contains_key(name) {
+                files::remove(&self.pin_folder.join(name))?;
+                self.links.remove(name);
+            }
+        }
+        Ok(())
     }
 
     pub fn map(&self, name: &str) -> Result<&MapHandle> {
@@ -105,7 +143,7 @@ impl Programs {
         }
         for (name, link) in &mut self.links {
             let pin = self.pin_folder.join(name);
-            if name != MARKING_PROGRAM && !pin.exists() {
+            if !ITERATORS.contains(&name.as_str()) && !pin.exists() {
                 tracing::debug!(program = name, "restoring a deleted pin");
                 link.pin(pin)?;
             }
@@ -138,7 +176,7 @@ impl Programs {
         Ok(())
     }
 
-    /// A program that the kernel refuses only leaves a gap in its vectors, unless it is a membership program.
+    /// A program that the kernel refuses only leaves a gap in its vectors, unless it is an essential one.
     fn load_and_attach_all(&mut self) -> Result<()> {
         let names = all_program_names();
         // A load takes a while, so the programs are only loaded one by one to find out which the kernel refuses.
@@ -152,7 +190,7 @@ impl Programs {
                 Err(_) => self.load_and_attach_one(name),
             };
             if let Err(error) = attached {
-                if MEMBERSHIP_PROGRAMS.contains(&name) {
+                if ESSENTIAL_PROGRAMS.contains(&name) {
                     return Err(error);
                 }
                 tracing::debug!(program = name, "going on without a program: {error:#}");
@@ -168,7 +206,7 @@ impl Programs {
     }
 
     /// libbpf reuses each map that is pinned already, and makes and pins the others.
-    fn load(&mut self, names: &[&str]) -> Result<Object> {
+    fn load(&mut self, names: &[&str]) -> Result<Arc<Object>> {
         // The ELF reader needs aligned bytes, and a copy on the heap is aligned.
         let aligned = OBJECT.to_vec();
         let mut object = ObjectBuilder::default().open_memory(&aligned)?;
@@ -190,10 +228,10 @@ impl Programs {
                 self.maps.insert(map.name().display().to_string(), handle);
             }
         }
-        Ok(object)
+        Ok(Arc::new(object))
     }
 
-    fn attach(&mut self, object: &Object, name: &str) -> Result<()> {
+    fn attach(&mut self, object: &Arc<Object>, name: &str) -> Result<()> {
         let program = object
             .progs_mut()
             .find(|program| program.name() == name)
@@ -201,7 +239,8 @@ impl Programs {
         let mut link = program
             .attach()
             .map_err(|error| kernel_refusal("attach", name, &error))?;
-        if name != MARKING_PROGRAM {
+        if !ITERATORS.contains(&name) {
+            self.make_pin_folder()?;
             // The rename replaces the previous agent's pin in one step, so the hook is never without a pinned program.
             let next_pin = self.pin_folder.join(format!("{name}_next"));
             files::remove(&next_pin)?;
@@ -209,6 +248,7 @@ impl Programs {
             fs::rename(next_pin, self.pin_folder.join(name))?;
         }
         self.links.insert(name.into(), link);
+        self.loaded.insert(name.into(), object.clone());
         Ok(())
     }
 }
@@ -234,7 +274,7 @@ fn is_our_map(name: &OsStr) -> bool {
 
 /// Each program once, in the order in which they are attached.
 fn all_program_names() -> Vec<&'static str> {
-    let mut names = MEMBERSHIP_PROGRAMS.to_vec();
+    let mut names = ESSENTIAL_PROGRAMS.to_vec();
     for name in Vector::all().flat_map(Vector::programs) {
         if !names.contains(name) {
             names.push(name);

@@ -158,8 +158,10 @@ impl Markable for ContainerOnNode<'_> {
     }
 
     fn mark(&mut self, denies: bool) -> Result<Marked> {
-        self.enforcer
-            .mark(&self.process.pidfd, Member::new(self.family, denies))
+        let member = Member::new(self.family, denies);
+        let marked = self.enforcer.mark(&self.process.pidfd, member)?;
+        self.enforcer.check_descriptors_if_needed()?;
+        Ok(marked)
     }
 }
 

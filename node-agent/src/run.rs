@@ -11,6 +11,7 @@ use cloudtaser_control::{Credentials, Pem, Status};
 use cloudtaser_host::{daemon, logging};
 use cloudtaser_net::listen;
 use sd_notify::NotifyState;
+use tokio::task::block_in_place;
 use tokio::time::sleep;
 
 use crate::agent::Agent;
@@ -71,11 +72,14 @@ async fn report_attempts(feed: Option<AttemptFeed>, agent: &Agent) {
     }
 }
 
-/// Restores deleted pins and tells systemd the agent's status, for as long as the agent runs.
+/// Restores deleted pins, lets go of hooks that have no more use, and tells systemd the agent's status, for as long as the agent runs.
 async fn maintain(agent: &Agent) {
     loop {
         if let Err(error) = agent.restore_pins() {
             tracing::error!("the protection may not outlive this agent: {error:#}");
+        }
+        if let Err(error) = block_in_place(|| agent.drop_unneeded_descriptor_checks()) {
+            tracing::warn!("each read on this node may still be checked: {error:#}");
         }
         notify_systemd(agent.status().await);
         sleep(MAINTENANCE_INTERVAL).await;

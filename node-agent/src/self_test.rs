@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use cloudtaser_control::{State, VectorStatus};
@@ -19,6 +19,9 @@ use crate::enforcer::Enforcer;
 use crate::layout::Member;
 use crate::sys;
 use crate::vectors::Vector;
+
+/// The programs take a canary's file with this prefix for a core dump.
+const CORE_STAND_IN_PREFIX: &str = "..core";
 
 /// How the test of one vector ended.
 #[derive(Debug)]
@@ -81,6 +84,13 @@ fn test_vector(
     {
         tracing::debug!(%error, "perf_event_open did not reach our program, so a breakpoint is tried");
         return observe(enforcer, vector, attempt_breakpoint);
+    }
+    if vector == Vector::CoreDump
+        && matches!(result, SelfTestResult::FailedEarlier(_))
+        && dumps_go_to_files(procfs)?
+    {
+        tracing::debug!("the canary had no place for its dump, so another file stands in");
+        return observe(enforcer, vector, attempt_core_stand_in);
     }
     Ok(result)
 }
@@ -146,15 +156,34 @@ fn attempt_core_dump(canary: &mut Canary) -> io::Result<()> {
     }
 }
 
+/// The other patterns name a helper or a socket.
+fn dumps_go_to_files(procfs: &Path) -> Result<bool> {
+    let pattern = fs::read(procfs.join("sys/kernel/core_pattern"))?;
+    Ok(!matches!(pattern.first(), Some(b'|' | b'@')))
+}
+
+fn attempt_core_stand_in(enforcer: &mut Enforcer) -> io::Result<()> {
+    let mut canary = Canary::start().map_err(io::Error::other)?;
+    enforcer
+        .mark(canary.pidfd(), Member::CANARY)
+        .map_err(io::Error::other)?;
+    fs::remove_file(create_in_memory(&mut canary, CORE_STAND_IN_PREFIX)?)
+}
+
 /// Has the canary make a secret file, and tries to open that from outside its family.
 fn attempt_secret_file(canary: &mut Canary) -> io::Result<()> {
-    let suffix = u64::from_ne_bytes(random_bytes());
-    let path = Path::new("/dev/shm").join(format!("{SECRET_FILE_PREFIX}-{suffix:x}"));
-    // The error loses its kind here, since "not found" would pass for a vector that the kernel lacks.
-    canary.create_file(&path).map_err(io::Error::other)?;
+    let path = create_in_memory(canary, SECRET_FILE_PREFIX)?;
     let opened = File::open(&path).map(drop);
     fs::remove_file(path)?;
     opened
+}
+
+fn create_in_memory(canary: &mut Canary, prefix: &str) -> io::Result<PathBuf> {
+    let suffix = u64::from_ne_bytes(random_bytes());
+    let path = Path::new("/dev/shm").join(format!("{prefix}-{suffix:x}"));
+    // The error loses its kind here, since "not found" would pass for a vector that the kernel lacks.
+    canary.create_file(&path).map_err(io::Error::other)?;
+    Ok(path)
 }
 
 /// Debian and Ubuntu keep `perf_event_open` for CAP_SYS_ADMIN, which the agent does without. A tracer's breakpoint

@@ -68,7 +68,13 @@ impl Vector {
             | Self::ProcSyscall
             | Self::ProcKcore
             | Self::DevMem
-            | Self::SecretFile => &["open_file", "use_file", "query_file", "map_file"],
+            | Self::SecretFile => &[
+                "open_file",
+                "receive_file",
+                "use_file",
+                "query_file",
+                "map_file",
+            ],
         }
     }
 }

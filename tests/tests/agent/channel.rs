@@ -46,7 +46,7 @@ pub fn only_the_operator_gives_orders(scene: &Scene) {
     assert_has!(
         call("/status", "--cert operator.pem"),
         r#""kernel_tier":1"#,
-        r#""lsm_count":15"#,
+        r#""lsm_count":13"#,
         " 200"
     );
     assert_has!(

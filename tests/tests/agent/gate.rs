@@ -97,6 +97,8 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
         &[0, 1, 2].map(|index| (kinds[index], scripts[index].as_str())),
     ));
     scene.sh("kubectl -n demo wait --for condition=PodScheduled pod/early");
+    let checks_each_read = "test -e /sys/fs/bpf/cloudtaser/v1/use_file && echo yes || echo no";
+    assert_eq!(scene.node(checks_each_read), "no\n");
     // With the agent frozen, the wrappers wait unprotected.
     let agent = scene.node("pgrep -f '^[^ ]*cloudtaser-node-agent '");
     scene.node(&format!("kill -STOP {agent}"));
@@ -148,6 +150,7 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
             "before=open\nafter=denied\ngone\n"
         );
     }
+    scene.wait_on_node(checks_each_read, "no");
     scene.sh("kubectl -n demo delete pod early --timeout 120s");
     scene.node_is("Ready", "Enforced");
 }

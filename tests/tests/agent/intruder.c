@@ -8,8 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ptrace.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 // Each attempt aims at address zero, so a fault there means that it got in.
@@ -64,10 +66,49 @@ static void hold(const char *folder, const char *name) {
     puts("gone");
 }
 
+// A message of one byte, with room for one descriptor.
+static struct msghdr *new_message(void) {
+    static char byte, control[CMSG_SPACE(sizeof(int))];
+    static struct iovec data = {&byte, 1};
+    static struct msghdr message = {.msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+    return &message;
+}
+
+static struct sockaddr_un address_of(const char *path) {
+    struct sockaddr_un address = {AF_UNIX};
+    strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+    return address;
+}
+
+// give SOCKET FILE: passes the open file to each who connects.
+static void give(const char *path, const char *file) {
+    struct sockaddr_un address = address_of(path);
+    struct msghdr *message = new_message();
+    int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+    *CMSG_FIRSTHDR(message) = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    *(int *)CMSG_DATA(CMSG_FIRSTHDR(message)) = open(file, O_RDONLY);
+    unlink(path);
+    if (bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 1)) return perror("give");
+    for (int peer; (peer = accept(listener, 0, 0)) >= 0; close(peer)) sendmsg(peer, message, 0);
+}
+
+// take SOCKET: prints the file that it is passed. The kernel drops a descriptor that it denies.
+static void take(const char *path) {
+    struct sockaddr_un address = address_of(path);
+    struct msghdr *message = new_message();
+    int peer = socket(AF_UNIX, SOCK_STREAM, 0);
+    char text[256] = "";
+    if (connect(peer, (struct sockaddr *)&address, sizeof address) || recvmsg(peer, message, 0) != 1) return perror("take");
+    if (message->msg_flags & MSG_CTRUNC) return (void)fputs("Permission denied", stderr);
+    if (pread(*(int *)CMSG_DATA(CMSG_FIRSTHDR(message)), text, sizeof text - 1, 0) > 0) fputs(text, stdout);
+}
+
 int main(int count, char **words) {
     pthread_t thread;
     if (count == 5 && !strcmp(words[1], "try")) return try_all(atoi(words[2]), atoi(words[3]), words[4]), 0;
     if (count == 4 && !strcmp(words[1], "hold")) return hold(words[2], words[3]), 0;
+    if (count == 4 && !strcmp(words[1], "give")) return give(words[2], words[3]), 1;
+    if (count == 3 && !strcmp(words[1], "take")) return take(words[2]), 0;
     if (count == 2 && !strcmp(words[1], "node"))
         return report("proc_kcore", open_in("/proc", "kcore")), report("dev_mem", open_in("/dev", "mem")), 0;
     if (count != 3) return 2;

@@ -28,7 +28,8 @@ pub fn start_a_protected_pod_its_twin_and_a_neighbour(scene: &Scene) {
             format!("{PATH}#PW=/etc/secrets/pw").into();
         annotations["secretstore.cloudtaser.io/env-map"] = "PW=PW".into();
         let script = format!(
-            "(sleep 200000{pod} &); /srv/intruder threads {pod} & while :; do sleep 300000{pod}; done & \
+            "(sleep 200000{pod} &); /srv/intruder threads {pod} & /srv/intruder give /srv/giver{pod} /etc/secrets/pw & \
+             while :; do sleep 300000{pod}; done & \
              grep -qa PW= /proc/$!/environ && echo family; sleep 100000{pod} & wait"
         );
         let mut pod = scene.pod(name, annotations, &[("app", &script.replace("$!", "$$!"))]);
@@ -153,6 +154,7 @@ pub fn only_the_family_opens_a_secret_file(scene: &Scene) {
             .to_owned();
         let ways = [
             format!("cat {file}"),
+            format!("/srv/intruder take /srv/giver{pod}"),
             format!("ln {file} {folder}/other && cat {folder}/other"),
             format!(
                 "touch /srv/pw{pod} && mount --bind {file} /srv/pw{pod} && trap 'umount /srv/pw{pod}' EXIT && cat /srv/pw{pod}"

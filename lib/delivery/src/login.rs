@@ -1,12 +1,15 @@
 //! One login to the store on a workload's behalf, and the leases that were minted with it.
 
+use std::sync::Arc;
+
 use cloudtaser_protocol::wire::Lease;
 use cloudtaser_protocol::{RoleName, SecretPath};
 use cloudtaser_store::Token;
 use parking_lot::Mutex;
 
 pub struct Login {
-    pub token: Token,
+    /// Several requests may share it, if none of them gets a lease.
+    pub token: Arc<Token>,
     /// `None` for the workload's own role.
     pub shared_role: Option<RoleName>,
     /// The paths to try with this token.
@@ -15,9 +18,13 @@ pub struct Login {
 }
 
 impl Login {
-    pub fn new(token: Token, shared_role: Option<RoleName>, paths: Vec<SecretPath>) -> Self {
+    pub fn new(
+        token: impl Into<Arc<Token>>,
+        shared_role: Option<RoleName>,
+        paths: Vec<SecretPath>,
+    ) -> Self {
         Self {
-            token,
+            token: token.into(),
             shared_role,
             paths,
             leases: Mutex::default(),

@@ -117,6 +117,11 @@ impl Store {
         Ok(mount)
     }
 
+    /// Whether a KV mount held `path` lately. The store is not asked.
+    pub fn is_likely_key_value(&self, path: &str) -> bool {
+        self.mounts().find(path, Instant::now()).is_some()
+    }
+
     /// The KV mount that lately held `path`, or else the path's first segment. The store is not asked.
     pub fn likely_mount_of(&self, path: &str) -> String {
         if let Some(mount) = self.mounts().find(path, Instant::now()) {

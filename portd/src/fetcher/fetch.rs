@@ -12,8 +12,9 @@ use cloudtaser_protocol::{Reason, Refusal, Secret, SecretKey, SecretPath};
 use cloudtaser_store::{Requester, Store};
 use tokio::time::timeout;
 
-use super::logins::log_in_for_paths;
+use super::logins::{TokenSource, log_in_for_paths};
 use super::remedy::remedy;
+use super::shared_logins::{SharedLogins, StoreId};
 use super::volume::Unlock;
 use super::{pull, transit};
 use crate::callers::Caller;
@@ -33,6 +34,7 @@ pub struct Fetcher {
     tickets: Arc<Tickets>,
     /// The fetches that still wait for the store.
     pending_reads: InFlight,
+    shared_logins: SharedLogins,
 }
 
 pub struct Fetched {
@@ -86,18 +88,29 @@ impl Fetcher {
             registry,
             tickets,
             pending_reads: InFlight::default(),
+            shared_logins: SharedLogins::default(),
         }
     }
 
     pub async fn fetch(&self, caller: &Caller, request: &FetchRequest) -> Fetched {
-        let store = caller.identity.store_client(&self.registry.store().client);
+        // It is held to the end, so no other store gets its address meanwhile.
+        let in_use = self.registry.store();
+        let store_id = Arc::as_ptr(&in_use).addr();
+        let store = caller.identity.store_client(&in_use.client);
         let mut progress = Progress::default();
         let read = async {
             if request.purpose() == Purpose::Call {
                 return Box::pin(self.make_call(&store, caller, request, &mut progress)).await;
             }
             if let Some(pull) = &caller.pull {
-                return Box::pin(self.read_credentials(&store, caller, pull, &mut progress)).await;
+                return Box::pin(self.read_credentials(
+                    &store,
+                    store_id,
+                    caller,
+                    pull,
+                    &mut progress,
+                ))
+                .await;
             }
             if let Some(claim) = &caller.claim {
                 return Box::pin(self.unlock_volume(&store, caller, claim, request, &mut progress))
@@ -110,7 +123,7 @@ impl Fetcher {
                     .map(Values::Key);
             }
             let (delivery, leaseholder) = self
-                .read_values(&store, caller, request, &mut progress)
+                .read_values(&store, store_id, caller, request, &mut progress)
                 .await?;
             Ok(Values::Read {
                 delivery,
@@ -137,9 +150,18 @@ impl Fetcher {
         pending.wait_until_idle(LONGEST_POSTPONEMENT).await;
     }
 
+    fn own_tokens<'a>(&'a self, store: &'a Store) -> TokenSource<'a> {
+        TokenSource {
+            key: &self.key,
+            store,
+            shared: None,
+        }
+    }
+
     async fn read_credentials(
         &self,
         store: &Store,
+        store_id: StoreId,
         caller: &Caller,
         wanted: &Pull,
         progress: &mut Progress,
@@ -152,7 +174,13 @@ impl Fetcher {
             });
         }
         let (delivery, leaseholder) = self
-            .read_values(store, caller, &pull::request_for(wanted), progress)
+            .read_values(
+                store,
+                store_id,
+                caller,
+                &pull::request_for(wanted),
+                progress,
+            )
             .await?;
         let reply = pull::reply_from(delivery, wanted, &image)?;
         Ok(Values::Pulled { reply, leaseholder })
@@ -162,6 +190,7 @@ impl Fetcher {
     async fn read_values(
         &self,
         store: &Store,
+        store_id: StoreId,
         caller: &Caller,
         request: &FetchRequest,
         progress: &mut Progress,
@@ -181,10 +210,17 @@ impl Fetcher {
             Some(sealed) => self.tickets.open(caller.holder(), sealed).await?.marks,
             None => Vec::new(),
         };
+        let may_share = recorded
+            .paths
+            .iter()
+            .all(|path| store.is_likely_key_value(path.as_str()));
+        let source = TokenSource {
+            shared: may_share.then_some((&self.shared_logins, store_id)),
+            ..self.own_tokens(store)
+        };
         let own_role_error = log_in_for_paths(
             &self.registry,
-            &self.key,
-            store,
+            source,
             identity,
             &selection.all_spellings(),
             &mut progress.logins,
@@ -200,6 +236,12 @@ impl Fetcher {
             refusal_for_error: store_fault::of_request,
         };
         let read = reader.read(&progress.logins).await?;
+        if may_share && read.leaseholder.is_some() {
+            // Another fetch could revoke the token. The next attempt knows the mount, and logs in by itself.
+            return Err(
+                Reason::StoreUnavailable.refuse("a path's mount has just changed its engine", "")
+            );
+        }
         recorded.shared_roles = read.shared_roles.iter().cloned().collect();
         recorded.paths.retain(|path| !read.skipped.contains(path));
         for path in &mut recorded.paths {
@@ -268,8 +310,7 @@ impl Fetcher {
         let spellings = std::slice::from_ref(&paths);
         let own_role_error = log_in_for_paths(
             &self.registry,
-            &self.key,
-            store,
+            self.own_tokens(store),
             identity,
             spellings,
             &mut progress.logins,
@@ -305,8 +346,7 @@ impl Fetcher {
         let spellings = std::slice::from_ref(&paths);
         let own_role_error = log_in_for_paths(
             &self.registry,
-            &self.key,
-            store,
+            self.own_tokens(store),
             identity,
             spellings,
             &mut progress.logins,

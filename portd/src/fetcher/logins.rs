@@ -1,18 +1,28 @@
 //! The logins of one fetch. The workload's own role comes first, so a shared grant changes nothing that worked.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use cloudtaser_delivery::Login;
 use cloudtaser_protocol::text::clipped;
 use cloudtaser_protocol::{Reason, Refusal, RoleName, SecretKey, SecretPath};
 use cloudtaser_registry::{Snapshot, Withdrawn};
-use cloudtaser_store::{LoginError, Store};
+use cloudtaser_store::{LoginError, Store, Token};
 use tokio::time::Instant;
 
 use super::remedy::remedy;
+use super::shared_logins::{SharedLogins, StoreId};
 use crate::callers::Identity;
 use crate::registry::RegistryCopy;
 use crate::store_fault;
+
+/// How a fetch gets its tokens.
+pub struct TokenSource<'a> {
+    pub key: &'a SecretKey,
+    pub store: &'a Store,
+    /// This is absent for a fetch that may get a lease, which needs a token of its own.
+    pub shared: Option<(&'a SharedLogins, StoreId)>,
+}
 
 /// A role, and the paths to try under it.
 struct Candidate {
@@ -30,8 +40,7 @@ struct Candidate {
 /// Each login goes into `logins` at once, so that its token is revoked even if the fetch runs out of time.
 pub async fn log_in_for_paths(
     registry: &RegistryCopy,
-    key: &SecretKey,
-    store: &Store,
+    source: TokenSource<'_>,
     identity: &Identity,
     spellings: &[Vec<SecretPath>],
     logins: &mut Vec<Login>,
@@ -50,7 +59,7 @@ pub async fn log_in_for_paths(
                 None => allowed.push(path),
             }
         }
-        match candidate.identity.log_in(store, key).await {
+        match source.log_in(&candidate.identity).await {
             Ok(token) => logins.push(Login::new(token, candidate.shared_role, allowed)),
             // Another role may do.
             Err(error) if error.is_no_grant() => {
@@ -85,6 +94,17 @@ pub async fn log_in_for_paths(
         return Err(no_grant(identity, own_role_error.as_ref(), &uncovered));
     }
     Ok(own_role_error)
+}
+
+impl TokenSource<'_> {
+    async fn log_in(&self, identity: &Identity) -> Result<Arc<Token>, LoginError> {
+        // In a box, since the fetch would otherwise have room for it twice.
+        let login = Box::pin(identity.log_in(self.store, self.key));
+        match self.shared {
+            Some((logins, store)) => logins.log_in(store, identity, login).await,
+            None => login.await.map(Arc::new),
+        }
+    }
 }
 
 fn candidates(snapshot: &Snapshot, identity: &Identity, paths: &[SecretPath]) -> Vec<Candidate> {

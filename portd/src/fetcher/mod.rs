@@ -4,6 +4,7 @@ mod fetch;
 mod logins;
 mod pull;
 mod remedy;
+mod shared_logins;
 mod transit;
 mod volume;
 mod volume_rules;

@@ -92,7 +92,7 @@ impl FetchHandler {
         }
 
         let revocations = logins
-            .iter()
+            .into_iter()
             .map(|login| self.end_login(&store, login, &requester));
         tokio::join!(close_after_peer(stream), join_all(revocations));
     }
@@ -140,17 +140,19 @@ impl FetchHandler {
         }
     }
 
-    async fn end_login(&self, store: &Store, login: &Login, requester: &Record) {
-        let token = &login.token;
+    async fn end_login(&self, store: &Store, login: Login, requester: &Record) {
         let leases = login.leases();
         if leases.is_empty() {
-            self.fetcher.give_way_to_pending_reads().await;
-            discard_token(store, token).await;
+            // Otherwise another fetch still uses it, and ends it.
+            if let Some(token) = Arc::into_inner(login.token) {
+                self.fetcher.give_way_to_pending_reads().await;
+                discard_token(store, &token).await;
+            }
         } else {
             // No wrapper has got these leases. The revoker logs and records a failure.
             _ = self
                 .revoker
-                .end_leases(store, token, &leases, requester)
+                .end_leases(store, &login.token, &leases, requester)
                 .await;
         }
     }

@@ -137,3 +137,33 @@ fn an_app_goes_back_to_a_value_only_on_the_active_nodes_word() {
         running.stop();
     }
 }
+
+#[test]
+fn pods_that_start_together_share_logins_and_each_login_is_revoked() {
+    let (rig, front) = Rig::behind_a_front();
+    let first = rig.plain_app();
+    let apps = [(); 16].map(|()| App::new(&rig.operator, &first.workload(), &first.paths));
+    let logins_and_revocations =
+        || ["auth/cloudtaser/login", "auth/token/revoke-self"].map(|path| front.requests_for(path));
+    // From here on the Port knows that the path has no lease.
+    first.is_served();
+    until("the first revocation", || logins_and_revocations()[1] > 0).unwrap();
+    let before = logins_and_revocations();
+
+    front.line.lock().unwrap().delay = std::time::Duration::from_secs(1);
+    for running in apps.each_ref().map(App::start) {
+        assert_eq!(running.environment()["PW"], "plain");
+    }
+    let logins = logins_and_revocations()[0] - before[0];
+    assert!(logins < apps.len() / 2, "{logins}");
+    until("each revocation", || {
+        logins_and_revocations()[1] - before[1] >= logins
+    })
+    .unwrap();
+    let records = rig.eu.audit().unwrap();
+    assert!(apps.iter().all(|app| {
+        records
+            .iter()
+            .any(|record| record["pod"] == app.pod.name.as_str())
+    }));
+}

@@ -44,11 +44,11 @@ BY_SIGN = {
     "runtimes": r'"(node|java)"',
     "musl": r'"musl"',
     "opentofu": r"\btofu\b",
-    "minio": r"\bMinio\b|\bstart_minio\b",
+    "minio": r"\bMinio\b|\bstart_minio\b|\bLoad::|\bchaos::run\b",
     "garage": r"\bGarage\b",
     "s3-clients": r"\brclone\b",
     "boto3": r"\bpython-with-boto3\b",
-    "cloudtaser-s3-proxy": r"\bS3Proxy\b",
+    "cloudtaser-s3-proxy": r"\bS3Proxy\b|\bLoad::|\bchaos::run\b",
     "cloudtaser-release": r"\bcloudtaser-release\b",
     DIRECT_WRAPPER: r"\bis_direct\b(?!: false)|wrapper-direct",
 }

@@ -4,9 +4,11 @@ mod cases;
 mod cluster;
 mod ocean;
 mod report;
+mod simulated;
 mod site;
 mod starts;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -27,6 +29,8 @@ struct Arguments {
     json: bool,
     #[arg(long, hide = true)]
     print_tools: bool,
+    #[arg(long, hide = true)]
+    simulate: Option<PathBuf>,
     /// [default: all]
     #[arg(value_name = "CASE")]
     cases: Vec<Case>,
@@ -43,9 +47,13 @@ fn run(
     Arguments {
         json,
         print_tools,
+        simulate,
         cases,
     }: Arguments,
 ) -> Result<ExitCode> {
+    if let Some(file) = simulate {
+        return simulated::run(&file).map(|()| ExitCode::SUCCESS);
+    }
     let cases = if cases.is_empty() {
         Case::value_variants().into()
     } else {

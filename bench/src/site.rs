@@ -9,14 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cloudtaser_kube_api::stand_in::StandInSpec;
 use cloudtaser_protocol::POD_TOKEN_AUDIENCE;
 use cloudtaser_protocol::launch::WITH_STAND_INS;
-use cloudtaser_protocol::stand_ins::{Layer, Mount, Part, StandIns};
 use cloudtaser_rig::eu::{EuHost, RelayHost};
 use cloudtaser_rig::kubernetes::CONTAINER;
 use cloudtaser_rig::operator::Operator;
 use cloudtaser_rig::process::{Daemon, search_path, static_wrapper};
+use cloudtaser_rig::stand_in::{add_certificate_role, as_a_volume};
 use cloudtaser_rig::store::{SERVER_NAME, Storage, Store};
 use cloudtaser_rig::{eventually, free_address};
 use serde_json::{Value, json};
@@ -125,23 +124,14 @@ impl<'a> Site<'a> {
 
     /// Makes a PKI engine whose role wants the default key, of RSA. Returns a stand-in with that role and one template.
     pub fn add_certificates(&self) -> Result<Value> {
-        let root = json!({ "common_name": "root", "key_type": "ec", "ttl": "100h" });
-        for (path, body) in [
-            ("sys/mounts/pki", json!({ "type": "pki" })),
-            ("pki/root/generate/internal", root),
-            (
-                "pki/roles/web",
-                json!({ "allow_any_name": true, "ttl": "1h" }),
-            ),
-        ] {
-            self.store.admin("POST", path, body)?;
-        }
+        let path =
+            add_certificate_role(&self.store, json!({ "allow_any_name": true, "ttl": "1h" }))?;
         self.eu
-            .grant(&format!("bench {NAMESPACE}/{ACCOUNT} pki/sign/web"))?;
+            .grant(&format!("bench {NAMESPACE}/{ACCOUNT} {path}"))?;
         let template = format!(r#"{{{{ (secret "{FOLDER}/0").Data.data | toYAML }}}}"#);
         Ok(json!({
             "keys": { "settings.yaml": { "template": template } },
-            "certificate": { "path": "pki/sign/web", "commonName": "web" },
+            "certificate": { "path": path, "commonName": "web" },
         }))
     }
 
@@ -152,22 +142,11 @@ impl<'a> Site<'a> {
         spec: &Value,
         run_folder: &Path,
     ) -> Result<Command> {
-        let spec: StandInSpec = serde_json::from_value(spec.clone())?;
-        let mount = Mount {
-            path: "/keys".into(),
-            part: Part::Whole,
-            is_optional: false,
-            layers: vec![Layer::StandIn(spec.check("bench")?.every_key())],
-        };
-        let stand_ins = StandIns {
-            mounts: vec![mount],
-            ..StandIns::default()
-        };
         let mut command = self.wrapper_without_a_command(pod)?;
         command
             .arg(WITH_STAND_INS)
             .args(self.cluster.app(App::Lasting))
-            .env("CLOUDTASER_WRAPPER_STAND_INS", stand_ins.to_setting()?)
+            .env("CLOUDTASER_WRAPPER_STAND_INS", as_a_volume(spec)?)
             .env("CLOUDTASER_WRAPPER_RUN_FOLDER", run_folder)
             .env("CLOUDTASER_WRAPPER_ROTATION", "restart");
         Ok(command)

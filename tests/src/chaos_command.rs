@@ -37,12 +37,13 @@ pub fn run(Arguments { seed, minutes }: Arguments) -> Result<u8> {
     let Outcome {
         faults,
         starts,
+        objects,
         slowest_start,
         recovery,
         mut breaches,
     } = outcome.context(logs.clone())?;
     say!(
-        "{faults} faults and {starts} starts, the slowest in {slowest_start:.1?}. After all was down, service took {recovery:.1?}."
+        "{faults} faults, {objects} objects and {starts} starts, the slowest in {slowest_start:.1?}. After all was down, service took {recovery:.1?}."
     );
     breaches.extend(
         (recovery > LONGEST_RECOVERY).then(|| format!("that is over {LONGEST_RECOVERY:?}")),

@@ -63,13 +63,18 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
         .kubernetes
         .token(&site.operator.namespace, OPERATOR_ACCOUNT, json!({}))?;
     let configs = CloudTaserConfig::url_path(&(), Some(NAMESPACE));
-    round.push((
-        "list".into(),
-        format!(
-            "https://{}{configs}\noauth2-bearer {token}",
-            cluster.kubernetes.address
-        ),
-    ));
+    let stand_in = CloudTaserSecret::url_path(&(), Some(&namespace_with(1))) + "/s-0";
+    for (name, path) in [
+        ("list", configs.as_str()),
+        ("get", &stand_in),
+        ("ping", "/livez/ping"),
+    ] {
+        let address = cluster.kubernetes.address;
+        round.push((
+            name.into(),
+            format!("https://{address}{path}\noauth2-bearer {token}"),
+        ));
+    }
 
     site.settle()?;
     let printed = repeat(shell, &round)?;
@@ -110,6 +115,8 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
             "ms",
             &times("list"),
         ),
+        Figure::new("Getting one object by its name", "ms", &times("get")),
+        Figure::new("Answering a ping", "ms", &times("ping")),
         among("Both phases, for one stand-in among 100", 100),
         among("Both phases, for one stand-in among 1,000", 1000),
     ])

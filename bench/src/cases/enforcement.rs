@@ -1,5 +1,5 @@
-//! What the node agent costs an app: a protected pod with the agent on, beside the same pod on the same node with no
-//! agent and nothing attached. The node is emulated, so only the ratios mean anything.
+//! What the node agent costs a protected pod and any other process, beside the same on the same node with no agent and
+//! nothing attached. The node is emulated, so only the ratios and the counts mean anything.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use cloudtaser_rig::guest::Guest;
 use cloudtaser_rig::lab::registries::{OPEN, from_packages, push};
 use cloudtaser_rig::lab::{Kind, Lab};
 use cloudtaser_rig::shell::Shell;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cluster::Cluster;
 use crate::report::{Figure, Summary};
@@ -31,7 +31,12 @@ http {
 END
 "#;
 /// The first pass only warms the emulator up.
-const APP: &str = "/usr/sbin/nginx && /loops 2 8080 > /dev/null && for _ in 1 2 3 4 5 6 7 8 9 10; do /loops 0.3 8080; done";
+const APP: &str = "cd /tmp && /usr/sbin/nginx && /loops time 1 8080 > /dev/null && for _ in 1 2 3 4 5; do /loops time 0.3 8080; done";
+const ON_THE_NODE: &str =
+    "cd /srv && for _ in 1 2 3 4 5; do ./loops time 0.2; done | sed s/^/unprotected-/";
+/// So many that the rest of the node adds little to the count.
+const COUNTED: [(&str, u32); 3] = [("open", 100_000), ("read", 500_000), ("write", 200_000)];
+const UNIT: &str = "empty system calls";
 
 type Samples = BTreeMap<String, Vec<f64>>;
 
@@ -61,6 +66,12 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     node.workstation
         .run("bao kv put -mount=secret demo/bench PW=x")?;
 
+    node.guest
+        .install(&node.workstation.folder.join("loops"), "/srv/loops")?;
+    node.guest
+        .run("mkdir /etc/nginx && echo any > /etc/nginx/nginx.conf")?;
+    let [opens, reads, writes] = COUNTED.map(|(name, count)| node.count_hook_calls(name, count));
+
     let (on, off) = interleaved(
         ROUNDS,
         || node.run_with_agent(true),
@@ -76,13 +87,14 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
         )
     };
     let figure = |name, what| {
-        Figure::new(what, "µs", &all(&on, name)).beside("without the agent", &all(&off, name))
+        Figure::new(what, UNIT, &all(&on, name)).beside("without the agent", &all(&off, name))
     };
     let without = Summary::of(&all(&off, "request"));
     let noise = without.spread / 2.0 / without.median;
     Ok(vec![
         figure("open", "One open").at_most_times(1.05),
         figure("read", "One read").at_most_times(1.05),
+        figure("write", "One write").at_most_times(1.05),
         figure("fork", "One fork").at_most_times(1.05),
         figure("request", "One request to nginx, within 1% or the noise")
             .at_most_times(1.0 + noise.max(0.01)),
@@ -91,6 +103,17 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
             "%",
             &[100.0 * noise],
         ),
+        figure(
+            "unprotected-open",
+            "One open by a process that is not protected",
+        )
+        .at_most_times(1.05),
+        figure("unprotected-read", "Its read").at_most_times(1.05),
+        figure("unprotected-write", "Its write").at_most_times(1.05),
+        figure("unprotected-fork", "Its fork"),
+        Figure::new("Hooks that run for one open", "calls", &[opens?]),
+        Figure::new("For one read", "calls", &[reads?]).at_most(0.0),
+        Figure::new("For one write", "calls", &[writes?]).at_most(0.0),
     ])
 }
 
@@ -100,6 +123,25 @@ struct Node {
 }
 
 impl Node {
+    /// By the kernel's own count, and to the nearest whole number. The lab starts with its agent on.
+    fn count_hook_calls(&self, operation: &str, count: u32) -> Result<f64> {
+        let calls_so_far = || {
+            let programs: Vec<Value> =
+                serde_json::from_str(&self.guest.run("bpftool --json prog show")?)?;
+            let calls = programs
+                .iter()
+                .filter_map(|program| program.get("run_cnt")?.as_f64());
+            anyhow::Ok(calls.sum::<f64>())
+        };
+        let before = calls_so_far()?;
+        self.guest.run(&format!(
+            "cd /srv && sysctl -q kernel.bpf_stats_enabled=1 && ./loops {operation} {count} && sysctl -q kernel.bpf_stats_enabled=0"
+        ))?;
+        let calls = calls_so_far()? - before;
+        ensure!(calls > 0.0, "the kernel counts no calls");
+        Ok((calls / f64::from(count)).round())
+    }
+
     fn run_with_agent(&self, is_on: bool) -> Result<Samples> {
         self.switch_agent(is_on)?;
         let enforcement = if is_on { "true" } else { "false" };
@@ -119,6 +161,7 @@ impl Node {
             .run("kubectl -n demo logs loops -c app && kubectl -n demo delete pod loops")?;
         ensure!(log.contains("ebpf_lsm_enforce: OK") == is_on, "{log}");
 
+        let log = log + &self.guest.run(ON_THE_NODE)?;
         let mut samples = Samples::new();
         for (name, time) in log.lines().filter_map(|line| line.split_once(' ')) {
             _ = time

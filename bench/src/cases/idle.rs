@@ -1,37 +1,34 @@
-//! What the store does for many watched paths. Each watcher is a thread with the wrapper's client, since that many wrappers
-//! would not fit.
+//! The installation that the manual sizes: what it costs while nothing changes, and what the loss of a Port does to it.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::thread;
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use cloudtaser_client::{Client, Config, Fetch, WaitLimit};
+use anyhow::{Context, Result, ensure};
 use cloudtaser_host::note;
-use cloudtaser_protocol::wire::fetch_request::Purpose;
-use cloudtaser_protocol::wire::vouch_request::Asker;
-use cloudtaser_protocol::{Secret, Selection};
+use cloudtaser_rig::eu::RelayHost;
 use cloudtaser_rig::eventually;
-use cloudtaser_rig::kubernetes::CONTAINER;
 use cloudtaser_rig::operator::Operator;
+use cloudtaser_rig::process::Daemon;
 use serde_json::json;
 
-use super::watchers::connections_to;
-use crate::cluster::{Cluster, NAMESPACE, Pod, several_at_once};
+use super::megabytes;
+use crate::cluster::{Cluster, NAMESPACE, several_at_once};
 use crate::report::Figure;
+use crate::simulated::{Event, Process, Workload};
 use crate::site::{Distance, Site};
 
 const PORTS: usize = 5;
-/// One broker holds 3,072 watches.
-const CLUSTERS: usize = 5;
+const RELAYS: usize = 5;
+const CLUSTERS: usize = 100;
 /// Each has a path of its own.
 const WORKLOADS: usize = 10_000;
-/// So many of them have several watchers, and the others one.
-const REPLICATED: usize = 1000;
-const REPLICAS: usize = 5;
-const WATCHERS: usize = WORKLOADS + REPLICATED * (REPLICAS - 1);
+const REPLICAS: usize = 10;
+const WATCHERS: usize = WORKLOADS * REPLICAS;
+const WORKLOADS_IN_A_PROCESS: usize = 1250;
 const ROLE: &str = "idle";
 /// A Port logs in once in this time for each workload.
 const WINDOW: Duration = Duration::from_secs(300);
@@ -40,170 +37,256 @@ const WARM_UP: Duration = Duration::from_secs(30);
 /// These are spread over the window.
 const CHANGES: u32 = 100;
 const LONGEST_WAIT_FOR_A_CHANGE: Duration = Duration::from_secs(120);
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const STACK_BYTES: usize = 512 << 10;
+const LONGEST_WAIT_FOR_ALL: Duration = Duration::from_secs(1800);
+/// A Port that refuses a watch, or a link that is dead, has shown within this time.
+const CALM: Duration = Duration::from_secs(15);
 
-enum Event {
-    Heard { workload: usize, at: Instant },
-    Failed(String),
+/// What the simulated wrappers have told so far.
+struct Watchers {
+    events: Receiver<(Instant, Event)>,
+    watching: usize,
+    last_event: Instant,
+    heard: Vec<(usize, Instant)>,
+    /// By reason.
+    faults: BTreeMap<String, usize>,
 }
 
 pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let site = Site::start(cluster, Distance::Loopback)?;
     let folder = tempfile::tempdir_in(&cluster.folder)?;
-    let mut other_ports = Vec::new();
-    for number in 1..PORTS {
-        let host = site
-            .eu
-            .add_port(&folder.path().join(number.to_string()), &[&site.relay])?;
-        other_ports.push(host.start_port()?);
-    }
-    let mut operators = Vec::new();
-    for number in 0..CLUSTERS {
-        let operator = site.add_cluster(&format!("idle-{number}"))?;
-        site.eu.grant(&format!(
-            "idle-{number} '{NAMESPACE}/*' 'secret/data/idle/*' --role {ROLE}"
-        ))?;
-        eventually("every Port", || {
-            let status = operator.wait_for("Ready", "Ready")?;
-            ensure!(status.contains(&format!("deliver: {PORTS}")), "{status}");
-            Ok(())
-        })?;
-        operators.push(operator);
-    }
+    let other_relays = add_relays(&site, folder.path())?;
+    let relays = Vec::from_iter(other_relays.iter().chain([&site.relay]));
+    let add_port = |number: usize| {
+        site.eu
+            .add_port(&folder.path().join(format!("port-{number}")), &relays)?
+            .start_port()
+    };
+    let other_ports = (1..PORTS).map(add_port).collect::<Result<Vec<_>>>()?;
+    note!("Linking {CLUSTERS} clusters…");
+    let operators = (0..CLUSTERS)
+        .map(|number| add_cluster(&site, number))
+        .collect::<Result<Vec<_>>>()?;
+    wait_for_ports(&operators, PORTS)?;
 
     note!("Starting {WATCHERS} watchers…");
     let (sender, events) = mpsc::sync_channel(WATCHERS);
-    let workloads = Vec::from_iter((0..WORKLOADS).zip(operators.iter().cycle()));
-    several_at_once(&workloads, |(number, operator)| {
-        site.store
-            .put(&path_of(*number), json!({ "PW": "first" }))?;
-        start_watchers(*number, operator, &cluster.new_workload(*number)?, &sender)
-    })?;
-    eventually("each to be watching", || {
-        let open = operators
-            .iter()
-            .map(|operator| connections_to(operator.broker.port()))
-            .sum::<Result<usize>>()?;
-        ensure!(open == WATCHERS, "{open} are");
-        Ok(())
-    })?;
-    thread::sleep(WARM_UP);
-    // A watch may have been told to come back later while the others started.
-    events.try_iter().for_each(drop);
+    let mut watchers = Watchers::new(events);
+    let mut processes = Vec::new();
+    for (number, workloads) in make_workloads(&site, &operators)?
+        .chunks(WORKLOADS_IN_A_PROCESS)
+        .enumerate()
+    {
+        processes.push(Process::start(
+            workloads,
+            &folder.path().join(format!("{number}.json")),
+            sender.clone(),
+        )?);
+    }
+    watchers.wait_for_all()?;
+    watchers.listen_for(WARM_UP);
 
     note!("Counting the store's requests for {} s…", WINDOW.as_secs());
-    let (started, requests_before, cpu_before) = (
-        Instant::now(),
-        site.store.requests_served()?,
-        site.store.daemon.cpu_time()?,
-    );
-    let mut written_at = Vec::new();
-    for workload in (REPLICATED..).take(CHANGES as usize) {
-        site.store
-            .put(&path_of(workload), json!({ "PW": "second" }))?;
-        written_at.push(Instant::now());
-        thread::sleep(WINDOW / CHANGES);
+    let parts: [(&str, Vec<&Daemon>); 4] = [
+        ("the store", vec![&site.store.daemon]),
+        ("a Port", other_ports.iter().chain([&site.port]).collect()),
+        (
+            "a relay",
+            relays.iter().map(|relay| &relay.daemon).collect(),
+        ),
+        (
+            "an operator",
+            operators.iter().map(|operator| &operator.daemon).collect(),
+        ),
+    ];
+    let mut figures = measure_at_rest(&site, &parts, &mut watchers)?;
+
+    note!("Adding a Port, and killing another…");
+    let _spare = add_port(PORTS)?;
+    wait_for_ports(&operators, PORTS + 1)?;
+    let killed = Instant::now();
+    site.port.kill();
+    watchers.listen_for(CALM);
+    watchers.wait_for_all()?;
+    let seconds = (watchers.last_event - killed).as_secs_f64();
+    figures.push(Figure::new(
+        "Until all watch again, after a Port is lost",
+        "s",
+        &[seconds],
+    ));
+    Ok(figures)
+}
+
+fn add_relays(site: &Site<'_>, folder: &Path) -> Result<Vec<RelayHost>> {
+    let add = |number| {
+        let relay = RelayHost::start(&folder.join(format!("relay-{number}")))?;
+        site.eu.add_relay(&relay).map(|()| relay)
+    };
+    (1..RELAYS).map(add).collect()
+}
+
+fn add_cluster(site: &Site<'_>, number: usize) -> Result<Operator> {
+    let operator = site.add_cluster(&format!("idle-{number}"))?;
+    site.eu.grant(&format!(
+        "idle-{number} '{NAMESPACE}/*' 'secret/data/idle/*' --role {ROLE}"
+    ))?;
+    Ok(operator)
+}
+
+fn wait_for_ports(operators: &[Operator], count: usize) -> Result<()> {
+    for operator in operators {
+        eventually("every Port", || {
+            let status = operator.wait_for("Ready", "Ready")?;
+            ensure!(status.contains(&format!("deliver: {count}")), "{status}");
+            Ok(())
+        })?;
     }
-    let seconds = started.elapsed().as_secs_f64();
-    let rate = (site.store.requests_served()? - requests_before) / seconds;
-    let cores = (site.store.daemon.cpu_time()? - cpu_before).as_secs_f64() / seconds;
-    let delays = delays_of(&written_at, &events)?;
-    let longest = delays.iter().copied().fold(0.0, f64::max);
-    Ok(vec![
-        Figure::new("The store's requests", "a second", &[rate]).at_most(500.0),
-        Figure::new("The store's CPU", "cores", &[cores]),
-        Figure::new("Until a change is heard", "s", &delays),
-        Figure::new("The longest of those", "s", &[longest]).at_most(30.0),
-    ])
+    Ok(())
+}
+
+fn make_workloads(site: &Site<'_>, operators: &[Operator]) -> Result<Vec<Workload>> {
+    let numbered = Vec::from_iter((0..WORKLOADS).zip(operators.iter().cycle()));
+    several_at_once(&numbered, |(number, operator)| {
+        let (path, pod) = (path_of(*number), site.cluster.new_workload(*number)?);
+        site.store.put(&path, json!({ "PW": "first" }))?;
+        Ok(Workload {
+            number: *number,
+            watchers: REPLICAS,
+            broker: SocketAddr::from((pod.address, operator.broker.port())),
+            cluster_key: fs::read_to_string(operator.shell.folder.join("cluster-key"))?,
+            token_file: pod.token_file,
+            role: ROLE.into(),
+            path,
+        })
+    })
 }
 
 fn path_of(workload: usize) -> String {
     format!("secret/data/idle/{workload}")
 }
 
-fn start_watchers(
-    workload: usize,
-    operator: &Operator,
-    pod: &Pod,
-    events: &SyncSender<Event>,
-) -> Result<()> {
-    let config = Config {
-        broker: SocketAddr::from((pod.address, operator.broker.port())).to_string(),
-        cluster_key_file: operator.shell.folder.join("cluster-key"),
-        token_file: pod.token_file.clone(),
-        container: CONTAINER.into(),
-        asker: Asker::Container,
-        role: Some(ROLE.parse()?),
-        store_address: String::new(),
+fn measure_at_rest(
+    site: &Site<'_>,
+    parts: &[(&str, Vec<&Daemon>)],
+    watchers: &mut Watchers,
+) -> Result<Vec<Figure>> {
+    let cpu_times = || {
+        let of_part = |(_, daemons): &(_, Vec<&Daemon>)| {
+            daemons.iter().map(|daemon| daemon.cpu_time()).collect()
+        };
+        parts.iter().map(of_part).collect::<Result<Vec<Vec<_>>>>()
     };
-    let client = Arc::new(Client::new(config, None));
-    let selection = Selection::parse(&path_of(workload), "", "")?;
-    let ticket = eventually("a start", || {
-        let fetch = Fetch {
-            purpose: Purpose::Start,
-            selection: &selection,
-            ticket: None,
-            kept: Vec::new(),
-            watches: true,
-            renews: false,
-            follows_static_roles: false,
-        };
-        client
-            .open(&[])?
-            .fetch(fetch)?
-            .watch_ticket
-            .context("there is no ticket")
-    })?;
-    let replicas = if workload < REPLICATED { REPLICAS } else { 1 };
-    for _ in 0..replicas {
-        let (client, ticket, events) = (client.clone(), ticket.clone(), events.clone());
-        thread::Builder::new()
-            .stack_size(STACK_BYTES)
-            .spawn(move || watch(workload, &client, ticket, &events))?;
+    watchers.faults.clear();
+    let (started, requests_before, cpu_before) =
+        (Instant::now(), site.store.requests_served()?, cpu_times()?);
+    let mut written_at = Vec::new();
+    for workload in 0..CHANGES as usize {
+        site.store
+            .put(&path_of(workload), json!({ "PW": "second" }))?;
+        written_at.push(Instant::now());
+        watchers.listen_for(WINDOW / CHANGES);
     }
-    Ok(())
+    let seconds = started.elapsed().as_secs_f64();
+    let rate = (site.store.requests_served()? - requests_before) / seconds;
+    let cpu_after = cpu_times()?;
+
+    let delays = watchers.delays_of(&written_at)?;
+    let longest = delays.iter().copied().fold(0.0, f64::max);
+    let faults: usize = watchers.faults.values().sum();
+    let mut figures = vec![
+        Figure::new("The store's requests", "a second", &[rate]).at_most(500.0),
+        Figure::new("Until a change is heard", "s", &delays),
+        Figure::new("The longest of those", "s", &[longest]).at_most(30.0),
+        Figure::new("Watches that failed meanwhile", "watches", &[faults as f64]).at_most(0.0),
+    ];
+    for (((part, daemons), before), after) in parts.iter().zip(cpu_before).zip(cpu_after) {
+        let cores = after
+            .iter()
+            .zip(before)
+            .map(|(after, before)| (*after - before).as_secs_f64() / seconds);
+        let peaks = daemons
+            .iter()
+            .map(|daemon| megabytes(daemon.pid()?, "VmHWM"));
+        let percents = Vec::from_iter(cores.map(|cores| 100.0 * cores));
+        figures.push(Figure::new(
+            format!("The CPU of {part}"),
+            "% of a core",
+            &percents,
+        ));
+        figures.push(Figure::new(
+            "Its peak memory",
+            "MB",
+            &peaks.collect::<Result<Vec<_>>>()?,
+        ));
+    }
+    Ok(figures)
 }
 
-/// It ends once nobody listens to its events.
-fn watch(workload: usize, client: &Client, mut ticket: Secret, events: &SyncSender<Event>) {
-    loop {
-        let event = match client.wait(Purpose::Watch, ticket.clone(), &[], &WaitLimit::NONE) {
-            Ok(notice) => {
-                ticket = notice.watch_ticket.unwrap_or(ticket);
-                Event::Heard {
-                    workload,
-                    at: Instant::now(),
-                }
-            }
-            Err(error) => {
-                thread::sleep(RETRY_PAUSE);
-                Event::Failed(error.to_string())
-            }
-        };
-        if events.send(event).is_err() {
-            return;
+impl Watchers {
+    fn new(events: Receiver<(Instant, Event)>) -> Self {
+        Self {
+            events,
+            watching: 0,
+            last_event: Instant::now(),
+            heard: Vec::new(),
+            faults: BTreeMap::new(),
         }
     }
-}
 
-/// Returns the seconds from each write until its watcher heard of it.
-fn delays_of(written_at: &[Instant], events: &Receiver<Event>) -> Result<Vec<f64>> {
-    let mut delays = Vec::new();
-    while delays.len() < written_at.len() {
-        match events
-            .recv_timeout(LONGEST_WAIT_FOR_A_CHANGE)
-            .context("a change was not heard")?
+    fn listen_for(&mut self, length: Duration) {
+        let end = Instant::now() + length;
+        while let Some(left) = end.checked_duration_since(Instant::now())
+            && let Ok((at, event)) = self.events.recv_timeout(left)
         {
-            Event::Heard { workload, at } => {
-                let written = workload
-                    .checked_sub(REPLICATED)
-                    .and_then(|index| written_at.get(index));
-                let written = written.context("a watcher heard of a change that was not made")?;
-                delays.push((at - *written).as_secs_f64());
+            self.last_event = at;
+            match event {
+                Event::Watching => self.watching += 1,
+                Event::Heard { workload } => {
+                    self.watching -= 1;
+                    self.heard.push((workload, at));
+                }
+                Event::Lost { reason } => {
+                    self.watching -= 1;
+                    *self.faults.entry(reason).or_default() += 1;
+                }
+                Event::Failed { reason } => *self.faults.entry(reason).or_default() += 1,
             }
-            Event::Failed(error) => bail!("a watch failed: {error}"),
         }
     }
-    Ok(delays)
+
+    fn wait_for_all(&mut self) -> Result<()> {
+        let started = Instant::now();
+        while self.watching < WATCHERS || self.last_event.elapsed() < CALM {
+            self.listen_for(CALM);
+            note!(
+                "{} are watching. Faults so far: {:?}",
+                self.watching,
+                self.faults
+            );
+            ensure!(
+                started.elapsed() < LONGEST_WAIT_FOR_ALL,
+                "not all came to watch"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns the seconds from each write until each of its watchers heard of it.
+    fn delays_of(&mut self, written_at: &[Instant]) -> Result<Vec<f64>> {
+        let started = Instant::now();
+        while self.heard.len() < written_at.len() * REPLICAS {
+            ensure!(
+                started.elapsed() < LONGEST_WAIT_FOR_A_CHANGE,
+                "a change was not heard. Faults: {:?}",
+                self.faults
+            );
+            self.listen_for(Duration::from_secs(1));
+        }
+        let delay = |(workload, at): &(usize, Instant)| {
+            let written = written_at
+                .get(*workload)
+                .context("a watcher heard of a change that was not made")?;
+            Ok((*at - *written).as_secs_f64())
+        };
+        self.heard.iter().map(delay).collect()
+    }
 }

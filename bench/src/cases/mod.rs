@@ -43,7 +43,7 @@ pub enum Case {
     Relay,
     /// The operator's and the Port's memory with 2,500 watching pods
     Watchers,
-    /// The store's load from 10,000 watched paths at five Ports
+    /// 100 clusters with 100,000 watchers of 10,000 paths: the store's load, and the loss of a Port
     Idle,
     /// Time in the webhook
     Admission,

@@ -71,7 +71,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     ])
 }
 
-pub fn connections_to(port: u16) -> Result<usize> {
+fn connections_to(port: u16) -> Result<usize> {
     let established = format!(":{port:04X} 01 ");
     let table = fs::read_to_string("/proc/net/tcp")?;
     Ok(table

@@ -1,4 +1,4 @@
-//! Breaks one part at a time under a steady flow of starts, and then all of them at once.
+//! Breaks one part at a time under a steady flow of starts and objects, and then all of them at once.
 
 mod parts;
 
@@ -6,22 +6,27 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use cloudtaser_host::note;
-use cloudtaser_protocol::POD_TOKEN_AUDIENCE;
 use serde_json::json;
 
 use self::parts::{CLUSTER, Fault, Part, Parts};
-use crate::eventually;
 use crate::kubernetes::Kubernetes;
-use crate::process::static_wrapper;
-use crate::shell::Shell;
+use crate::load::{Bucket, Load, PATH, Pod, Way};
+use crate::{eventually, until};
 
-const PATH: &str = "secret/data/chaos/db";
-const STARTERS: usize = 4;
+/// Each starts one pod after another.
+const STARTERS: [Way; 4] = [
+    Way::Annotation,
+    Way::Annotation,
+    Way::StandIn,
+    Way::Certificate,
+];
+/// After so many objects, a new S3 proxy starts and reads the last one.
+const OBJECTS_FOR_EACH_NEW_PROXY: usize = 5;
 const BETWEEN_STARTS: Duration = Duration::from_millis(700);
 /// From under a link's idle timeout to over it.
 const FAULT_SECONDS: std::ops::Range<u64> = 2..14;
@@ -29,6 +34,8 @@ const FAULT_SECONDS: std::ops::Range<u64> = 2..14;
 pub struct Outcome {
     pub faults: usize,
     pub starts: usize,
+    /// Written and read through the S3 proxy.
+    pub objects: usize,
     pub slowest_start: Duration,
     /// From the last part's return to the first delivery.
     pub recovery: Duration,
@@ -42,10 +49,9 @@ struct Start {
 }
 
 struct Run<'a> {
-    parts: Parts,
-    kubernetes: &'a Kubernetes,
-    workload: String,
-    value: String,
+    parts: &'a Parts,
+    load: Load<'a>,
+    is_over: AtomicBool,
 }
 
 /// The seed gives the faults, their order and their lengths.
@@ -56,46 +62,39 @@ pub fn run(
     length: Duration,
 ) -> Result<Outcome> {
     let parts = Parts::start(folder, kubernetes)?;
-    let (workload, value) = (
-        format!("{}/app", parts.operator.namespace),
-        format!("value-{:x}", fastrand::u64(..)),
-    );
     let ([store, ..], [(eu, _), _]) = (&parts.stores, &parts.ports);
-    store.put(PATH, json!({ "PW": value }))?;
-    eu.grant(&format!("{CLUSTER} {workload} {PATH}"))?;
     let run = Run {
-        parts,
-        kubernetes,
-        workload,
-        value,
+        parts: &parts,
+        load: Load::set_up(
+            folder,
+            store,
+            eu,
+            CLUSTER,
+            &parts.operator,
+            parts.service.address,
+        )?,
+        is_over: AtomicBool::new(false),
     };
-    let watching = run
-        .new_pod()?
-        .1
-        .with("CLOUDTASER_WRAPPER_ROTATION", "restart");
-    let app = watching.daemon(
-        "app",
-        &[
-            &static_wrapper()?.to_string_lossy(),
-            "sh",
-            "-c",
-            "echo the app starts; exec sleep inf",
-        ],
-    )?;
-    app.wait_for_log("the app starts", 1)?;
+    let (with_variable, with_files) = (
+        run.load.new_pod(Way::Annotation)?,
+        run.load.new_pod(Way::Certificate)?,
+    );
+    let apps = [with_variable.keep_running()?, with_files.keep_running()?];
+    let bucket = run.load.start_proxy()?;
+    bucket.put("first", "first")?;
 
-    let is_over = AtomicBool::new(false);
-    let (faults, starts) = thread::scope(|scope| {
-        let starters = [(); STARTERS].map(|()| scope.spawn(|| run.keep_starting(&is_over)));
+    let (faults, starts, objects, certificate) = thread::scope(|scope| {
+        let run = &run;
+        let starters = STARTERS.map(|way| scope.spawn(move || run.keep_starting(way)));
+        let objects = scope.spawn(|| run.keep_moving_objects(&bucket));
+        let certificate = scope.spawn(|| run.keep_checking_certificate(&with_files));
         let faults = run.break_one_at_a_time(seed, length);
-        is_over.store(true, Ordering::Relaxed);
-        (
-            faults,
-            starters
-                .into_iter()
-                .map(|handle| handle.join().ok().context("a thread failed")?)
-                .collect::<Result<Vec<_>>>(),
-        )
+        run.is_over.store(true, Ordering::Relaxed);
+        let starts = starters
+            .into_iter()
+            .map(outcome_of)
+            .collect::<Result<Vec<_>>>();
+        (faults, starts, outcome_of(objects), outcome_of(certificate))
     });
     let (faults, mut starts) = (faults?, Vec::from_iter(starts?.into_iter().flatten()));
     let slowest_start = starts
@@ -129,28 +128,52 @@ pub fn run(
             .iter()
             .filter_map(|start| start.breach.clone().or_else(|| unrecorded(start))),
     );
-    if !app.is_running() || app.log().matches("the app starts").count() != 1 {
-        breaches.push(format!("the running app was disturbed:\n{}", app.log()));
+    for app in &apps {
+        if !app.is_running() || app.log().matches("the app starts").count() != 1 {
+            breaches.push(format!("a running app was disturbed:\n{}", app.log()));
+        }
     }
-    eventually("a change", || {
-        run.parts
-            .stores
-            .first()
-            .context("no store")?
-            .put(PATH, json!({ "PW": "changed" }))
-    })?;
-    breaches.extend(
-        app.wait_for_log("the app starts", 2)
-            .err()
-            .map(|error| format!("the app's watch died: {error}")),
-    );
+    eventually("a change", || store.put(PATH, json!({ "PW": "changed" })))?;
+    let [app_with_variable, _] = &apps;
+    let checks = [
+        (
+            "the S3 proxy failed its client",
+            objects
+                .as_ref()
+                .map(drop)
+                .map_err(|error| anyhow!("{error:#}")),
+        ),
+        (
+            "the S3 proxy did not outlast it all",
+            bucket.check("first", "first"),
+        ),
+        ("a running app's certificate lapsed", certificate),
+        (
+            "a variable's watch died",
+            app_with_variable.wait_for_log("the app starts", 2),
+        ),
+        (
+            "a file's watch died",
+            until("the file to change", || {
+                with_files.file("PW").is_ok_and(|value| value == "changed")
+            }),
+        ),
+    ];
+    for (breach, outcome) in checks {
+        breaches.extend(outcome.err().map(|error| format!("{breach}: {error:#}")));
+    }
     Ok(Outcome {
         faults,
         starts: starts.len(),
+        objects: objects.unwrap_or_default(),
         slowest_start,
         recovery,
         breaches,
     })
+}
+
+fn outcome_of<T>(thread: ScopedJoinHandle<'_, Result<T>>) -> Result<T> {
+    thread.join().ok().context("a thread failed")?
 }
 
 impl Run<'_> {
@@ -189,56 +212,56 @@ impl Run<'_> {
             .try_for_each(|part| self.parts.cause(Fault::Kill(*part)))?;
         fastrand::Rng::with_seed(seed).shuffle(&mut all);
         self.parts.bring_back(&all)?;
-        self.start_one()
+        self.start_one(Way::Annotation)
     }
 
-    fn keep_starting(&self, is_over: &AtomicBool) -> Result<Vec<Start>> {
+    fn goes_on(&self) -> bool {
+        thread::sleep(BETWEEN_STARTS);
+        !self.is_over.load(Ordering::Relaxed)
+    }
+
+    fn keep_starting(&self, way: Way) -> Result<Vec<Start>> {
         let mut starts = Vec::new();
-        while !is_over.load(Ordering::Relaxed) {
-            starts.push(self.start_one()?);
-            thread::sleep(BETWEEN_STARTS);
+        while self.goes_on() {
+            starts.push(self.start_one(way)?);
         }
         ensure!(!starts.is_empty(), "nothing was started");
         Ok(starts)
     }
 
-    fn start_one(&self) -> Result<Start> {
-        let (started, (pod, shell)) = (Instant::now(), self.new_pod()?);
-        let ran = shell
-            .with("WRAPPER", static_wrapper()?)
-            .attempt(r#""$WRAPPER" printenv PW"#, "")?;
-        let breach = match ran.status {
-            Some(0) => {
-                (ran.stdout.trim_end() != self.value).then(|| format!("{pod} got a wrong value"))
-            }
-            _ => Some(format!("{pod} did not start:\n{}", ran.stderr)),
-        };
+    fn start_one(&self, way: Way) -> Result<Start> {
+        let (started, pod) = (Instant::now(), self.load.new_pod(way)?);
+        let breach = pod
+            .run_once()
+            .err()
+            .map(|error| format!("{}: {error:#}", pod.name));
         Ok(Start {
-            pod,
+            pod: pod.name,
             took: started.elapsed(),
             breach,
         })
     }
 
-    /// Its name, and a shell with its wrapper's settings.
-    fn new_pod(&self) -> Result<(String, Shell)> {
-        let (pod, operator) = (self.kubernetes.pod(&self.workload)?, &self.parts.operator);
-        let settings = operator.wrapper_settings(
-            &pod,
-            &self.kubernetes.pod_token(&pod, POD_TOKEN_AUDIENCE)?,
-            PATH,
-        )?;
-        let shell = settings
-            .iter()
-            .fold(operator.shell.clone(), |shell, (name, value)| {
-                shell.with(name, value)
-            });
-        Ok((
-            pod.name,
-            shell.with(
-                "CLOUDTASER_WRAPPER_BROKER",
-                self.parts.service.address.to_string(),
-            ),
-        ))
+    /// Returns how many. The running proxy has its keys, so its client gets no second attempt. A new one's may wait.
+    fn keep_moving_objects(&self, bucket: &Bucket) -> Result<usize> {
+        let mut count = 0;
+        while self.goes_on() {
+            count += 1;
+            let (name, content) = (count.to_string(), count.to_string().repeat(50_000));
+            bucket.put(&name, &content)?;
+            bucket.check(&name, &content)?;
+            if count % OBJECTS_FOR_EACH_NEW_PROXY == 0 {
+                let other = self.load.start_proxy()?;
+                eventually("a new proxy to read", || other.check(&name, &content))?;
+            }
+        }
+        Ok(count)
+    }
+
+    fn keep_checking_certificate(&self, pod: &Pod) -> Result<()> {
+        while self.goes_on() {
+            pod.check_certificate_is_valid()?;
+        }
+        Ok(())
     }
 }

@@ -11,5 +11,5 @@ fn no_start_fails_and_no_app_is_disturbed_while_parts_break() {
         cloudtaser_rig::chaos::run(folder.path(), kubernetes(), 1, Duration::from_secs(50))
             .unwrap();
     assert_eq!(outcome.breaches, [""; 0]);
-    assert!(outcome.faults > 0 && outcome.starts > outcome.faults);
+    assert!(outcome.faults > 0 && outcome.starts > outcome.faults && outcome.objects > 0);
 }

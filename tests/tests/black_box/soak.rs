@@ -1,17 +1,23 @@
-//! Deliveries leave nothing behind. `--full` makes 100,000 of them with the release programs, and also looks at memory.
+//! Deliveries and objects leave nothing behind. `--full` makes 100,000 of them with the release programs, and also looks at memory.
 
 use std::thread;
 
 use cloudtaser_host::note;
+use cloudtaser_rig::load::{Load, Way};
 use cloudtaser_rig::process::{Daemon, release_folder};
 use cloudtaser_rig::{eventually, until};
 use serde_json::Value;
 
 use crate::support::Rig;
-use crate::support::app::App;
 
 /// Enough that none is over a pod's rate for long.
 const PODS: usize = 20;
+const WAYS: [Way; 4] = [
+    Way::Annotation,
+    Way::Annotation,
+    Way::StandIn,
+    Way::Certificate,
+];
 const ROUNDS: usize = 10;
 const MANY: usize = 100_000;
 /// Connections to the store and the API server stay in their pools. A delivery and its revocation can each take one.
@@ -38,10 +44,35 @@ fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
         1000
     };
     let rig = Rig::new();
-    let first = rig.plain_app();
-    let apps = [(); PODS].map(|()| App::new(&rig.operator, &first.workload(), &first.paths));
-    let daemons: [&Daemon; 3] = [&rig.port, &rig.relay.daemon, &rig.operator.daemon];
-    first.is_served();
+    let load = Load::set_up(
+        rig.folder.path(),
+        &rig.store,
+        &rig.eu,
+        "prod",
+        &rig.operator,
+        rig.operator.broker,
+    )
+    .unwrap();
+    let pods = Vec::from_iter(
+        WAYS.iter()
+            .cycle()
+            .take(PODS)
+            .map(|way| load.new_pod(*way).unwrap()),
+    );
+    let bucket = load.start_proxy().unwrap();
+    let move_object = |number: usize| {
+        let content = number.to_string().repeat(50_000);
+        bucket.put("object", &content).unwrap();
+        bucket.check("object", &content).unwrap();
+    };
+    let daemons: [&Daemon; 4] = [
+        &rig.port,
+        &rig.relay.daemon,
+        &rig.operator.daemon,
+        &bucket.proxy.daemon,
+    ];
+    pods[0].run_once().unwrap();
+    move_object(0);
     let (tokens, descriptors) = (
         live_tokens(&rig),
         daemons.map(|daemon| daemon.descriptors().unwrap()),
@@ -51,12 +82,14 @@ fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
     for round in 1..=ROUNDS {
         let each = deliveries / ROUNDS / PODS;
         thread::scope(|scope| {
-            apps.iter()
-                .for_each(|app| _ = scope.spawn(|| (0..each).for_each(|_| app.is_served())))
+            for pod in &pods {
+                scope.spawn(|| (0..each).for_each(|_| pod.run_once().unwrap()));
+            }
+            (0..each).for_each(move_object);
         });
-        // The Port renews its own login, and two of those can overlap.
+        // The Port renews its own login, and two of those can overlap. It also polls for the S3 proxy.
         until("the tokens to be revoked", || {
-            live_tokens(&rig) <= tokens + 1
+            live_tokens(&rig) <= tokens + 2
         })
         .unwrap();
         let open = eventually("the descriptors to be closed", || {
@@ -71,7 +104,7 @@ fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
         });
         let now = daemons.map(|daemon| daemon.kibibytes("RssAnon").unwrap());
         note!(
-            "{} deliveries: Port, relay and operator hold {now:?} KiB and {:?} descriptors; {} tokens",
+            "{} deliveries: Port, relay, operator and S3 proxy hold {now:?} KiB and {:?} descriptors; {} tokens",
             round * each * PODS,
             open.unwrap(),
             live_tokens(&rig)

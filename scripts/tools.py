@@ -51,6 +51,8 @@ DEBIAN = {
 GUEST = os.environ.get("CLOUDTASER_GUEST") or "trixie"
 # These are unpacked and not installed, so that no service of theirs starts on the host.
 UNPACKED = {"runtime": ["containerd", "docker-registry"], "promtool": ["prometheus"], "qemu-user": ["qemu-user-static"]}
+# No stable Debian has a containerd that mounts image volumes. These programs need no newer C library than Debian 12's.
+UNPACKED_FROM = {"containerd": "forky"} if platform.freedesktop_os_release()["ID"] == "debian" else {}
 # Root file systems for the lab's images and for qemu, from Debian's packages and the libraries that those depend on.
 IMAGE_ROOTS = {
     "busybox": ["busybox-static"],
@@ -267,7 +269,9 @@ def locate_arm64_rust() -> Path:
 
 def unpack_programs(tool: str, folder: Path) -> None:
     apt_get(["update"])
-    unpack(UNPACKED[tool], folder / "root", [])
+    for package in UNPACKED[tool]:
+        suite = UNPACKED_FROM.get(package)
+        unpack([package], folder / "root", private_lists(folder, [suite], []) if suite else [])
 
 
 def unpack(packages: list[str], root: Path, options: list[str]) -> None:
@@ -300,7 +304,8 @@ def locate(tool: str) -> Path:
     if tool == "guest":
         return cached(["guest", GUEST, guest_image.revision()], build_guest)
     if tool in UNPACKED:
-        return cached(UNPACKED[tool], partial(unpack_programs, tool)) / "root/usr/bin"
+        suites = [UNPACKED_FROM[package] for package in UNPACKED[tool] if package in UNPACKED_FROM]
+        return cached([*UNPACKED[tool], *suites], partial(unpack_programs, tool)) / "root/usr/bin"
     if tool in IMAGE_ROOTS:
         return cached(IMAGE_ROOTS[tool], partial(unpack_image_root, tool))
     if tool == "openbao":

@@ -4,11 +4,11 @@
 //! provider, with what `pulls` gets from a Port. `announcer` tells the broker that this service is there.
 
 mod announcer;
-mod images;
 mod kubelet;
 mod patience;
 mod provider;
 mod pulls;
+mod questions;
 mod service;
 
 use std::alloc::System;
@@ -97,7 +97,7 @@ async fn run(options: Options) -> Result<()> {
     tracing::info!(runtime, "the node service has started");
 
     tokio::select! {
-        outcome = images::serve(for_the_broker, &service) => outcome?,
+        outcome = questions::serve(for_the_broker, &service) => outcome?,
         () = provider::serve(for_the_provider, &service) => {}
         () = announcer::run(&service, &options.folder) => {}
         () = cloudtaser_monitoring::serve(Some(for_metrics), service.clone()) => {}

@@ -9,6 +9,7 @@ mod config_status;
 mod copies;
 mod failure_events;
 mod image_registry;
+mod image_volumes;
 mod injected_pods;
 mod leader;
 mod link;

@@ -28,7 +28,8 @@ use crate::link::{self, LinkController};
 use crate::settings::Settings;
 use crate::webhook::{self, Traffic, WebhookReconciler};
 use crate::{
-    cluster_key, config_status, copies, injected_pods, public_key, shielded_claims, stand_ins,
+    cluster_key, config_status, copies, image_volumes, injected_pods, public_key, shielded_claims,
+    stand_ins,
 };
 
 /// The port is an uncommon one, because admission takes it out of a pod's service mesh for every destination.
@@ -168,6 +169,8 @@ async fn start(options: Options) -> Result<Running> {
     let pod_checker = PodChecker {
         api,
         check_address: !options.skip_pod_address_check,
+        node_services: node_services.clone(),
+        cluster_key: cluster_key.clone(),
     };
     let uplink = link_controller.uplink();
     let broker = Broker::new(
@@ -257,6 +260,13 @@ impl Starter<'_> {
             listen::tcp(address).with_context(|| format!("cannot listen on {address}"))?;
         let reconciler = WebhookReconciler::new(self.api.clone(), self.namespace, &settings)?;
         let certificate = reconciler.serving();
+        let (all_nodes_are_able, has_image_volumes) = watch::channel(false);
+        if settings.wrapper.image_volume {
+            self.tasks.spawn(image_volumes::follow_nodes(
+                self.api.clone(),
+                all_nodes_are_able,
+            ));
+        }
         let admission = Admission::new(
             self.api.clone(),
             self.namespace,
@@ -264,6 +274,7 @@ impl Starter<'_> {
             self.cluster_key,
             readiness.clone(),
             self.node_services.clone(),
+            has_image_volumes,
         )?;
         let traffic = Arc::<Traffic>::default();
         self.tasks.spawn(webhook::serve(

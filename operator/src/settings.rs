@@ -57,6 +57,9 @@ pub struct Wrapper {
     pub pull_secrets: Vec<String>,
     /// Each is `os/architecture`.
     pub platforms: Vec<String>,
+    /// Whether the cluster admits pods that mount the image as a volume.
+    #[serde(default)]
+    pub image_volume: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -68,6 +68,8 @@ wrapper:
     tag: ""
     pullPolicy: IfNotPresent
   platforms: [linux/amd64]
+  # Mount the image as a volume, with no copy step, while every node can. `target install` turns it on where it is admitted.
+  imageVolume: false
 
 s3Proxy:
   image:

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use cloudtaser_protocol::launch::{INTERPOSER_NAME, file_capabilities};
 use rustix::fs::{XattrFlags, setxattr};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use rustix::thread::{CapabilitySet, capabilities, no_new_privs, set_capabilities};
 
 use crate::app::interposer::LIBRARY;
 use crate::failure::Failure;
@@ -60,6 +60,12 @@ fn replace_file(file: &Path, write: impl FnOnce(&Path) -> io::Result<()>) -> io:
 /// had. So the wrapper must keep what the runtime gave the container. Only such containers mount this copy, and there
 /// it cannot gain any.
 fn permit_all_capabilities(file: &Path) -> io::Result<()> {
+    // An app that has the image mounted can run this program too, and would gain SETFCAP by that.
+    if !no_new_privs()? {
+        return Err(io::Error::other(
+            "this container allows privilege escalation",
+        ));
+    }
     let mut own = capabilities(None)?;
     own.effective |= CapabilitySet::SETFCAP;
     set_capabilities(None, own)?;

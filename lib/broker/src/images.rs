@@ -1,25 +1,19 @@
 //! Asks the node service about the image of a container that has no agent, where admission has left that to the node.
 
-use std::error::Error;
 use std::time::Duration;
 
 use cloudtaser_kube_api::pod::{node_of, setting};
-use cloudtaser_net::framed;
 use cloudtaser_protocol::launch::{
     ENTRYPOINT, ENTRYPOINT_FROM_IMAGE, STOP_SIGNAL, STOP_SIGNAL_FROM_IMAGE,
 };
-use cloudtaser_protocol::limits::MAX_CONTROL_FRAME;
 use cloudtaser_protocol::text::clipped;
-use cloudtaser_protocol::tls::{self, Alpn};
-use cloudtaser_protocol::wire::{ImageReply, ImageRequest};
+use cloudtaser_protocol::wire::{NodeReply, NodeRequest};
 use cloudtaser_protocol::{Reason, Refusal, SecretKey};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
-use crate::node_services::{NodeService, NodeServices};
+use crate::node_services::NodeServices;
 
 /// The node service waits up to 3 s for the runtime to list a new container.
 const DEADLINE: Duration = Duration::from_secs(6);
@@ -33,7 +27,7 @@ pub struct ImageLookup<'a> {
 
 impl ImageLookup<'_> {
     /// The reply has only what the container's settings ask for, and so may be empty.
-    pub async fn run(&self, is_start: bool) -> Result<ImageReply, Refusal> {
+    pub async fn run(&self, is_start: bool) -> Result<NodeReply, Refusal> {
         if setting(self.container, ENTRYPOINT) == ENTRYPOINT_FROM_IMAGE {
             // Each voucher names the digest, since a grant can demand it. A running app must not depend on the service.
             return match self.ask().await {
@@ -44,19 +38,25 @@ impl ImageLookup<'_> {
         if is_start && setting(self.container, STOP_SIGNAL) == STOP_SIGNAL_FROM_IMAGE {
             // The app can start without it.
             let command = self.ask().await.ok().and_then(|reply| reply.command);
-            return Ok(ImageReply {
+            return Ok(NodeReply {
                 command,
-                ..ImageReply::default()
+                ..NodeReply::default()
             });
         }
-        Ok(ImageReply::default())
+        Ok(NodeReply::default())
     }
 
-    async fn ask(&self) -> Result<ImageReply, Refusal> {
+    async fn ask(&self) -> Result<NodeReply, Refusal> {
         let node = node_of(self.pod).unwrap_or_default();
+        let request = NodeRequest {
+            pod_uid: self.pod.uid().unwrap_or_default(),
+            container: self.container.name.clone(),
+            wants_addresses: false,
+        };
         let fault = match self.services.on_node(node) {
             None => "no node service runs there".into(),
-            Some(service) => match timeout(DEADLINE, self.exchange(service)).await {
+            Some(service) => match timeout(DEADLINE, service.ask(self.cluster_key, &request)).await
+            {
                 Ok(Ok(reply)) if reply.fault.is_empty() => return Ok(reply),
                 Ok(Ok(reply)) => clipped(&reply.fault, 300).into_owned(),
                 Ok(Err(error)) => format!(
@@ -77,28 +77,8 @@ impl ImageLookup<'_> {
         ))
     }
 
-    async fn exchange(
-        &self,
-        service: NodeService,
-    ) -> Result<ImageReply, Box<dyn Error + Send + Sync>> {
-        let connector = TlsConnector::from(tls::client_config(
-            self.cluster_key,
-            service.key,
-            Alpn::Node,
-        )?);
-        let socket = TcpStream::connect(service.address).await?;
-        socket.set_nodelay(true)?;
-        let mut stream = connector.connect(tls::any_server_name(), socket).await?;
-        let request = ImageRequest {
-            pod_uid: self.pod.uid().unwrap_or_default(),
-            container: self.container.name.clone(),
-        };
-        framed::write(&mut stream, &request).await?;
-        Ok(framed::read(&mut stream, MAX_CONTROL_FRAME).await?)
-    }
-
     /// The pod's status lags behind a start, so it only serves afterwards.
-    fn as_the_kubelet_reports(&self) -> ImageReply {
+    fn as_the_kubelet_reports(&self) -> NodeReply {
         let lists = self
             .pod
             .status
@@ -108,9 +88,9 @@ impl ImageLookup<'_> {
             .flatten()
             .flatten()
             .filter(|status| status.name == self.container.name);
-        ImageReply {
+        NodeReply {
             digests: own.map(|status| status.image_id.clone()).collect(),
-            ..ImageReply::default()
+            ..NodeReply::default()
         }
     }
 }

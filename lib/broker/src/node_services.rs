@@ -1,20 +1,27 @@
-//! Keeps the address and the key of each node's service, from a watch of their pods.
+//! Keeps the address and the key of each node's service, from a watch of their pods, and asks one a question.
 
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
 use std::sync::Arc;
 
 use cloudtaser_kube_api::node_service;
 use cloudtaser_kube_api::pod::node_of;
-use cloudtaser_protocol::{PublicKey, node};
+use cloudtaser_net::framed;
+use cloudtaser_protocol::limits::MAX_CONTROL_FRAME;
+use cloudtaser_protocol::tls::{self, Alpn};
+use cloudtaser_protocol::wire::{NodeReply, NodeRequest};
+use cloudtaser_protocol::{PublicKey, SecretKey, node};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, ResourceExt};
+use tokio::net::TcpStream;
 use tokio::sync::watch;
+use tokio_rustls::TlsConnector;
 
 const PAGE_SIZE: u32 = 100;
 
@@ -120,6 +127,20 @@ fn set(services: &mut Services, pod: &Pod, service: Option<NodeService>) {
 }
 
 impl NodeService {
+    /// The caller sets the deadline.
+    pub async fn ask(
+        &self,
+        cluster_key: &SecretKey,
+        request: &NodeRequest,
+    ) -> Result<NodeReply, Box<dyn Error + Send + Sync>> {
+        let connector = TlsConnector::from(tls::client_config(cluster_key, self.key, Alpn::Node)?);
+        let socket = TcpStream::connect(self.address).await?;
+        socket.set_nodelay(true)?;
+        let mut stream = connector.connect(tls::any_server_name(), socket).await?;
+        framed::write(&mut stream, request).await?;
+        Ok(framed::read(&mut stream, MAX_CONTROL_FRAME).await?)
+    }
+
     fn in_pod(pod: &Pod) -> Option<Self> {
         let ip: IpAddr = pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?;
         Some(Self {
@@ -132,7 +153,6 @@ impl NodeService {
 
 #[cfg(test)]
 mod tests {
-    use cloudtaser_protocol::SecretKey;
     use cloudtaser_protocol::wire::Announcement;
     use serde_json::{from_value, json};
 

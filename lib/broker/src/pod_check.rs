@@ -1,14 +1,17 @@
 //! Checks that a request's token belongs to a live pod, and that the connection comes from that pod.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use cloudtaser_protocol::wire::{VouchRequest, Voucher};
-use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, Reason, Refusal, Secret, node};
+use cloudtaser_kube_api::pod::node_of;
+use cloudtaser_protocol::wire::{NodeRequest, VouchRequest, Voucher};
+use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, Reason, Refusal, Secret, SecretKey, node};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::node_services::NodeServices;
 use crate::pod::{container_named, has_ended};
 use crate::token_review::{
     TokenOwner, api_server_unavailable, pod_gone, request_failed, review_token,
@@ -18,11 +21,15 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// A container can start before the kubelet has reported its pod's address, so the broker waits this long for it.
 const ADDRESS_WAIT: Duration = Duration::from_secs(3);
 const FIRST_POLL_PAUSE: Duration = Duration::from_millis(50);
+/// The node service knows the address sooner. It is only a shortcut, so it gets little time.
+const NODE_SERVICE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct PodChecker {
     pub api: Client,
     /// With this off, a stolen pod token works from anywhere that reaches the broker.
     pub check_address: bool,
+    pub node_services: Arc<NodeServices>,
+    pub cluster_key: SecretKey,
 }
 
 pub(crate) struct CheckedPod {
@@ -62,7 +69,9 @@ impl PodChecker {
         from: IpAddr,
     ) -> Result<CheckedPod, Refusal> {
         let owner = review_token(&self.api, request.pod_token.as_ref(), POD_TOKEN_AUDIENCE).await?;
-        let pod = self.get_pod_at_address(&owner, from.to_canonical()).await?;
+        let pod = self
+            .get_pod_at_address(&owner, &request.container, from.to_canonical())
+            .await?;
         let container = container_named(&pod, &request.container)?;
         let claims = Voucher {
             container: container.name.clone(),
@@ -72,7 +81,12 @@ impl PodChecker {
         Ok(CheckedPod { pod, claims })
     }
 
-    async fn get_pod_at_address(&self, owner: &TokenOwner, from: IpAddr) -> Result<Pod, Refusal> {
+    async fn get_pod_at_address(
+        &self,
+        owner: &TokenOwner,
+        container: &str,
+        from: IpAddr,
+    ) -> Result<Pod, Refusal> {
         let give_up_at = Instant::now() + ADDRESS_WAIT;
         let mut pause = FIRST_POLL_PAUSE;
         loop {
@@ -81,12 +95,42 @@ impl PodChecker {
             if !self.check_address || addresses.contains(&from) {
                 return Ok(pod);
             }
+            let is_first_look = pause == FIRST_POLL_PAUSE;
+            if is_first_look && Box::pin(self.node_confirms(&pod, container, from)).await {
+                return Ok(pod);
+            }
             if Instant::now() >= give_up_at {
                 return Err(wrong_address(owner, from, &addresses));
             }
             tracing::debug!(%from, ?addresses, pod = owner.pod, "waiting for the pod's status to list this address");
             sleep(pause).await;
             pause *= 2;
+        }
+    }
+
+    /// The kubelet takes a pod's address from the runtime, and so does the service on the same node.
+    async fn node_confirms(&self, pod: &Pod, container: &str, address: IpAddr) -> bool {
+        let Some(service) = node_of(pod).and_then(|node| self.node_services.on_node(node)) else {
+            return false;
+        };
+        let request = NodeRequest {
+            pod_uid: pod.uid().unwrap_or_default(),
+            container: container.into(),
+            wants_addresses: true,
+        };
+        match timeout(NODE_SERVICE_WAIT, service.ask(&self.cluster_key, &request)).await {
+            Ok(Ok(reply)) => reply
+                .addresses
+                .iter()
+                .any(|known| known.parse() == Ok(address)),
+            Ok(Err(error)) => {
+                tracing::debug!(%error, "the node service has not told a pod's address");
+                false
+            }
+            Err(_) => {
+                tracing::debug!("the node service took too long to tell a pod's address");
+                false
+            }
         }
     }
 

@@ -85,6 +85,35 @@ impl Runtime {
 
     /// The kubelet makes a pod's sandbox before it pulls the pod's images, and gives it the pod's annotations.
     pub async fn pod_annotation(&self, pod_uid: &str, key: &str) -> Result<Option<String>> {
+        let mut sandboxes = self.sandboxes_of(pod_uid).await?.into_iter();
+        Ok(sandboxes.find_map(|mut sandbox| sandbox.annotations.remove(key)))
+    }
+
+    /// A sandbox that has stopped has given its addresses back, so it has none here.
+    pub async fn pod_addresses(&self, pod_uid: &str) -> Result<Vec<String>> {
+        let mut sandboxes = self.sandboxes_of(pod_uid).await?.into_iter();
+        let Some(ready) = sandboxes
+            .find(|sandbox| sandbox.state == i32::from(cri::PodSandboxState::SandboxReady))
+        else {
+            return Ok(Vec::new());
+        };
+        let request = cri::PodSandboxStatusRequest {
+            pod_sandbox_id: ready.id,
+        };
+        let reply = self
+            .call(
+                |channel| async move { runtime_service(channel).pod_sandbox_status(request).await },
+            )
+            .await?;
+        let network = reply
+            .status
+            .and_then(|status| status.network)
+            .unwrap_or_default();
+        let others = network.additional_ips.into_iter().map(|other| other.ip);
+        Ok(others.chain([network.ip]).collect())
+    }
+
+    async fn sandboxes_of(&self, pod_uid: &str) -> Result<Vec<cri::PodSandbox>> {
         let request = cri::ListPodSandboxRequest {
             filter: Some(cri::PodSandboxFilter {
                 label_selector: BTreeMap::from([(POD_UID_LABEL.into(), pod_uid.into())]),
@@ -93,10 +122,7 @@ impl Runtime {
         let reply = self
             .call(|channel| async move { runtime_service(channel).list_pod_sandbox(request).await })
             .await?;
-        Ok(reply
-            .items
-            .into_iter()
-            .find_map(|mut sandbox| sandbox.annotations.remove(key)))
+        Ok(reply.items)
     }
 
     /// Also those that have ended.

@@ -19,6 +19,7 @@ pub mod pulls;
 pub mod secret_references;
 pub mod shield;
 pub mod stand_in;
+pub mod versions;
 
 mod calls;
 

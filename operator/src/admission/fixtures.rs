@@ -98,6 +98,7 @@ pub fn admission(link: Result<usize, Refusal>, objects: &[(&str, Value)]) -> Adm
         cluster_key(),
         link,
         NodeServices::new("", false),
+        watch::Sender::new(false).subscribe(),
     )
     .unwrap()
 }
@@ -105,11 +106,13 @@ pub fn admission(link: Result<usize, Refusal>, objects: &[(&str, Value)]) -> Adm
 pub fn resolver(settings: Settings) -> Resolver {
     let api = client(&[]);
     let images = Images::new(api.clone(), &namespace(), &settings.registries).unwrap();
+    let has_image_volumes = watch::Sender::new(settings.wrapper.image_volume).subscribe();
     Resolver::new(
         Cluster::new(api),
         images,
         Arc::new(settings),
         NodeServices::new("", false),
+        has_image_volumes,
     )
 }
 

@@ -80,6 +80,7 @@ impl Admission {
         cluster_key: PublicKey,
         link: watch::Receiver<Result<usize, Refusal>>,
         node_services: Arc<NodeServices>,
+        has_image_volumes: watch::Receiver<bool>,
     ) -> Result<Self> {
         let images = Images::new(api.clone(), namespace, &settings.registries)?;
         let cluster = Cluster::new(api);
@@ -89,6 +90,7 @@ impl Admission {
             images,
             settings.clone(),
             node_services,
+            has_image_volumes,
         ));
         let validator = Validator::new(
             cluster.clone(),

@@ -77,6 +77,9 @@ wrapper:
   pullPolicy: {{ .Values.wrapper.image.pullPolicy }}
   pullSecrets: {{ include "cloudtaser.pullSecrets" . }}
   platforms: {{ toJson .Values.wrapper.platforms }}
+  {{- if .Values.wrapper.imageVolume }}
+  imageVolume: true
+  {{- end }}
 s3Proxy:
   image: {{ include "cloudtaser.image" (list .Values.s3Proxy.image .Chart) }}
   pullPolicy: {{ .Values.s3Proxy.image.pullPolicy }}

@@ -35,6 +35,9 @@ rules:
   {{- if include "cloudtaser.hasShield" . }}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, patch, watch]}
   {{- end }}
+  {{- if .Values.wrapper.imageVolume }}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  {{- end }}
   {{- if .Values.ebpf.enabled }}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [api.cloudtaser.io], resources: [cloudtasernodes], verbs: [create, delete, get, list]}

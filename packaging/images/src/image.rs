@@ -14,6 +14,8 @@ use crate::libraries::shared_libraries;
 /// The user of each program's image. Admission relies on its not being root.
 const USER: &str = "65532:65532";
 const WRAPPER_NAME: &str = "cloudtaser-wrapper";
+/// Pods that mount the image run this copy. It has no file capability, which would change the app's environment.
+const MOUNTED_WRAPPER_NAME: &str = "wrapper";
 const PORT_NAME: &str = "cloudtaser-port";
 const NODE_SERVICE_NAME: &str = "cloudtaser-node-service";
 const VOLUME_PLUGIN_NAME: &str = "cloudtaser-volume-plugin";
@@ -62,6 +64,7 @@ impl Image {
             let direct_build = program.with_file_name(DIRECT_WRAPPER_NAME);
             append_wrapper(&mut layer, name, program)?;
             append_wrapper(&mut layer, DIRECT_WRAPPER_NAME, &direct_build)?;
+            append_program(&mut layer, MOUNTED_WRAPPER_NAME, program)?;
         } else {
             append_program(&mut layer, name, program)?;
         }

@@ -25,7 +25,7 @@ pub use network::{
     DNS_ADDRESS, PORT_ADDRESS, RELAY_ADDRESS, STORE_ADDRESS, WORKSTATION_ADDRESS,
     WORKSTATION_EU_ADDRESS,
 };
-pub use node::{API_SERVER_GROUP, CLOUDS_PROVIDER};
+pub use node::{API_SERVER_GROUP, CLOUDS_PROVIDER, has_newest_kubernetes};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::guest::Guest;

@@ -1,5 +1,6 @@
 //! The rest of Kubernetes around the API server: controllers, scheduler, runtime, kubelet, proxy and DNS.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -33,23 +34,33 @@ pub fn isolate(shell: &Shell) -> Result<()> {
 /// The API server shares the node's address. Its group is how a test's firewall tells it from the kubelet.
 pub const API_SERVER_GROUP: u32 = 6443;
 
+/// The other one in `scripts/pins.py` has neither image volumes nor tokens for a credential provider.
+pub fn has_newest_kubernetes(shell: &Shell) -> Result<bool> {
+    Ok(!shell.run("kubelet --version")?.contains("v1.30."))
+}
+
 pub fn start_control_plane(folder: &Path) -> Result<Kubernetes> {
+    let gates = if has_newest_kubernetes(&Shell::new("node", folder)?)? {
+        "--feature-gates ImageVolume=true"
+    } else {
+        ""
+    };
     let command = format!(
         "setpriv --regid {API_SERVER_GROUP} --keep-groups --pdeathsig keep kube-apiserver --allow-privileged \
-         --enable-aggregator-routing --enable-admission-plugins NodeRestriction --kubelet-preferred-address-types InternalIP"
+         --enable-aggregator-routing --enable-admission-plugins NodeRestriction --kubelet-preferred-address-types InternalIP {gates}"
     );
-    Kubernetes::start_at(folder, format!("{NODE_ADDRESS}:6443").parse()?, &command)
+    Kubernetes::start_at(
+        folder,
+        format!("{NODE_ADDRESS}:6443").parse()?,
+        command.trim(),
+    )
 }
 
 pub const CLOUDS_PROVIDER: &str = "/var/lib/kubelet/cloud-provider";
 
 /// Runs the script that a user would, and returns the flags that it prints. An older kubelet gets none.
 pub fn set_up_credential_provider(kubernetes: &Kubernetes) -> Result<String> {
-    if kubernetes
-        .shell
-        .run("kubelet --version")?
-        .contains("v1.30.")
-    {
+    if !has_newest_kubernetes(&kubernetes.shell)? {
         return Ok(String::new());
     }
     let (private, with_tokens) = (registries::PRIVATE, registries::WITH_TOKENS);
@@ -80,7 +91,7 @@ pub fn start(
     kubelet_flags: &str,
 ) -> Result<Node> {
     let shell = kubernetes.shell.with("SSL_CERT_FILE", registries.ca_file());
-    write_settings(&shell.folder)?;
+    write_settings(&shell.folder, has_newest_kubernetes(&shell)?)?;
     let client = "--kubeconfig kubeconfig";
     let containerd = shell.daemon_line("containerd", "containerd --config containerd.toml")?;
     containerd.wait_until("the runtime", || shell.run("ctr version"))?;
@@ -134,7 +145,7 @@ pub fn start(
     })
 }
 
-fn write_settings(folder: &Path) -> Result<()> {
+fn write_settings(folder: &Path, has_image_volumes: bool) -> Result<()> {
     let plugins = std::env::split_paths(&search_path()?)
         .map(|bin| bin.with_file_name("lib/cni"))
         .find(|folder| folder.join("bridge").exists());
@@ -150,6 +161,7 @@ fn write_settings(folder: &Path) -> Result<()> {
         [plugins."io.containerd.grpc.v1.cri"]
         sandbox_image = "{open}/{pause}"
         restrict_oom_score_adj = true
+        enable_unprivileged_ports = false
         disable_apparmor = true
         disable_hugetlb_controller = true
         cni = {{ bin_dir = {plugins:?}, conf_dir = "{here}/cni" }}
@@ -158,12 +170,16 @@ fn write_settings(folder: &Path) -> Result<()> {
     );
     let addresses = json!({ "type": "host-local", "ranges": [[{ "subnet": "10.88.0.0/16" }]], "routes": [{ "dst": "0.0.0.0/0" }] });
     let bridge = json!({ "type": "bridge", "bridge": "cni0", "isGateway": true, "hairpinMode": true, "ipam": addresses });
+    let mut gates = BTreeMap::from([("KubeletInUserNamespace", true)]);
+    if has_image_volumes {
+        gates.insert("ImageVolume", true);
+    }
     let kubelet = kubelet_settings(json!({
         // It shares the machine, so it does not react to its swap or its disks.
         "failSwapOn": false,
         "imageGCHighThresholdPercent": 100,
         "evictionHard": { "nodefs.available": "0%", "imagefs.available": "0%" },
-        "featureGates": { "KubeletInUserNamespace": true },
+        "featureGates": gates,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
     }));
     let dns = format!(

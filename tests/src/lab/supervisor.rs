@@ -181,6 +181,15 @@ fn install_chart(
         ("enabled".into(), with_agent.into()),
         ("nodeSelector".into(), json!({ "rig": "guest" })),
     ]);
+    // As `target install` would.
+    if node::has_newest_kubernetes(shell)? {
+        let wrapper = values
+            .get_mut("wrapper")
+            .and_then(|values| values.as_object_mut());
+        wrapper
+            .context("no wrapper values")?
+            .insert("imageVolume".into(), true.into());
+    }
     if let Some(shield) = values
         .get_mut("shield")
         .and_then(|values| values.as_object_mut())

@@ -156,7 +156,7 @@ fn pods_of(shell: &Shell, name: &str) -> String {
 }
 
 fn wrapper_images(shell: &Shell) -> String {
-    let query = r#"{range .items[*]}{.spec.initContainers[0].image}{"\n"}{end}"#;
+    let query = r#"{range .items[*]}{.spec.initContainers[0].image}{.spec.volumes[*].image.reference}{"\n"}{end}"#;
     shell
         .run(&format!("kubectl -n demo get pods -o jsonpath='{query}'"))
         .unwrap()

@@ -151,7 +151,7 @@ fn a_pod_that_was_never_injected_is_found_and_the_printed_command_mends_it() {
     team.sh("kubectl delete validatingadmissionpolicybinding cloudtaser-guard");
     team.wait_until("admission to leave it out", || {
         let ran = team.dry_run(&team.pod(json!({})));
-        (ran.status == Some(0) && !ran.stdout.contains("cloudtaser-init")).then_some(())
+        (ran.status == Some(0) && !ran.stdout.contains("/cloudtaser/wrapper")).then_some(())
     });
     team.create(&named(&team, "bare", json!({})));
     let (said, found) = (team.why("bare", "is not enrolled"), validate());

@@ -9,7 +9,10 @@ fn start_both(team: &Team) {
     let pod = team.pod_of(json!([script("app", "echo up; exec sleep inf")]));
     team.create(&merged(
         pod.clone(),
-        json!({ "metadata": { "name": "injected" } }),
+        merged(
+            with_copy_step(),
+            json!({ "metadata": { "name": "injected" } }),
+        ),
     ));
     team.create(&merged(
         pod,

@@ -27,6 +27,7 @@ mod exec;
 mod failures;
 mod folders;
 mod guards;
+mod image_volumes;
 mod installing;
 mod lifecycle;
 mod migration;

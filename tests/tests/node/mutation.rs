@@ -48,10 +48,6 @@ fn taking_our_additions_away_leaves_the_pod_as_it_was_and_twice_equals_once() {
     );
 
     let mut stripped = once["spec"].clone();
-    assert_eq!(
-        stripped["initContainers"].as_array_mut().unwrap().remove(0)["name"],
-        "cloudtaser-init"
-    );
     let drop_ours = |list: &mut Value| {
         list.as_array_mut().unwrap().retain(|item| {
             !item["name"]
@@ -61,6 +57,7 @@ fn taking_our_additions_away_leaves_the_pod_as_it_was_and_twice_equals_once() {
                 .starts_with("cloudtaser")
         })
     };
+    drop_ours(&mut stripped["initContainers"]);
     drop_ours(&mut stripped["volumes"]);
     assert_has!(
         stripped
@@ -175,8 +172,13 @@ impl Drop for OtherWebhook {
     }
 }
 
+/// It has the copy step, so that there is a list of init containers for the other webhook to add to.
 fn labelled(team: &Team, labels: &[&str]) -> Value {
-    team.pod(json!({ "metadata": { "labels": Value::from_iter(labels.iter().map(|label| (*label, ""))) } }))
+    let labels = Value::from_iter(labels.iter().map(|label| (*label, "")));
+    team.pod(merged(
+        with_copy_step(),
+        json!({ "metadata": { "labels": labels } }),
+    ))
 }
 
 fn adding(path: &str, value: Value) -> Value {
@@ -370,7 +372,7 @@ fn the_copy_step_follows_an_autoscaler_and_has_no_setting_that_the_pod_lacks() {
 fn our_volumes_stay_out_of_backups_and_in_no_autoscalers_way() {
     const EXCLUDED: &str = "backup.velero.io/backup-volumes-excludes";
     let team = team!();
-    let annotations = json!({ EXCLUDED: "cache", FILES: format!("{}#PW=/etc/tls/key", team.path) });
+    let annotations = json!({ COPY_STEP: "true", EXCLUDED: "cache", FILES: format!("{}#PW=/etc/tls/key", team.path) });
     let name = team.complete(&team.pod_with(annotations));
     let pod = team.get(&format!("pod {name}"));
     let excluded = Vec::from_iter(

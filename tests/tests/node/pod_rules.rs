@@ -75,6 +75,7 @@ fn the_copy_step_costs_no_quota_and_fits_a_small_limit() {
         script("app", PROVE),
         json!({ "resources": { "limits": limits } })
     )]));
+    let sized = merged(sized, with_copy_step());
     assert_eq!(team.admitted(&sized)["status"]["qosClass"], "Guaranteed");
     assert_has!(team.refusal(&team.pod(json!({}))), "failed quota");
 
@@ -86,14 +87,15 @@ fn the_copy_step_costs_no_quota_and_fits_a_small_limit() {
         team.dry_run(&team.pod(json!({}))).status == Some(0)
     })
     .unwrap();
-    team.is_served();
+    let pod = team.complete(&team.pod(with_copy_step()));
+    assert_eq!(team.output(&pod, "app"), team.proof());
 }
 
 #[test]
 fn a_pod_that_runs_as_root_keeps_its_class_and_has_no_sidecar() {
     let team = team!();
-    let pod =
-        team.complete(&team.pod(json!({ "spec": { "securityContext": { "runAsUser": 0 } } })));
+    let as_root = json!({ "spec": { "securityContext": { "runAsUser": 0 } } });
+    let pod = team.complete(&team.pod(merged(as_root, with_copy_step())));
     let pod = team.get(&format!("pod {pod}"));
     assert_eq!(
         (

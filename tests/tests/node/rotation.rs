@@ -308,11 +308,12 @@ fn what_runs_to_completion_is_not_rotated_unless_it_asks() {
         let pod = team.admitted(
             &team.pod(json!({ "metadata": { "annotations": annotations }, "spec": spec })),
         );
-        let containers = [
-            &pod["spec"]["initContainers"][1],
-            &pod["spec"]["initContainers"][2],
-            &pod["spec"]["containers"][0],
-        ];
+        let [migrate, sidecar] = pod["spec"]["initContainers"]
+            .as_array()
+            .unwrap()
+            .last_chunk()
+            .unwrap();
+        let containers = [migrate, sidecar, &pod["spec"]["containers"][0]];
         containers.map(|container| setting(container, "ROTATION").unwrap_or("none").to_owned())
     };
     assert_eq!(

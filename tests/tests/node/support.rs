@@ -22,6 +22,7 @@ pub const FILES: &str = "secretstore.cloudtaser.io/files";
 pub const ROTATION: &str = "cloudtaser.io/rotation";
 pub const CONTAINERS: &str = "secretstore.cloudtaser.io/containers";
 pub const CONFIG: &str = "cloudtaser.io/config";
+pub const COPY_STEP: &str = "cloudtaser.io/copy-step";
 pub const OPERATOR: &str = "-n cloudtaser-system deploy/cloudtaser-operator";
 /// Shows that the app has `PW` without printing it. See [`Team::proof`].
 pub const PROVE: &str = "printf %s \"$PW\" | sha256sum";
@@ -377,4 +378,8 @@ pub fn setting<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
 
 pub fn stand_in(name: &str, spec: Value) -> Value {
     json!({ "apiVersion": "api.cloudtaser.io/v1alpha1", "kind": "CloudTaserSecret", "metadata": { "name": name }, "spec": spec })
+}
+
+pub fn with_copy_step() -> Value {
+    json!({ "metadata": { "annotations": { COPY_STEP: "true" } } })
 }

@@ -59,7 +59,7 @@ pub async fn validate(cluster: &Cluster, arguments: Validate) -> Result<()> {
 
 pub async fn all_checks(cluster: &Cluster, installation: &Installation) -> Result<Vec<Check>> {
     let path = DeliveryPath::check(cluster, installation).await?;
-    let enrolled = injection::enrolled_namespaces(cluster, installation).await?;
+    let enrolled = injection::enrolled_namespaces(cluster, &installation.namespace).await?;
     let admission = match enrolled.first() {
         Some(namespace) => hops::admission(cluster, namespace).await?,
         None => {

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 
 use crate::checks::Check;
-use crate::target::cluster::{Cluster, Installation, is_never_injected};
+use crate::target::cluster::{Cluster, is_never_injected};
 
 pub fn is_injected(pod: &Pod) -> bool {
     pod.labels().contains_key(INJECTED_LABEL)
@@ -22,12 +22,12 @@ pub fn is_served(pod: &Pod) -> bool {
 /// The namespaces whose new pods come to the webhook.
 pub async fn enrolled_namespaces(
     cluster: &Cluster,
-    installation: &Installation,
+    operator_namespace: &str,
 ) -> Result<Vec<String>> {
     let name_if_served = |namespace: Namespace| {
         let name = namespace.name_any();
         let is_being_deleted = namespace.metadata.deletion_timestamp.is_some();
-        if is_being_deleted || is_never_injected(&name, &installation.namespace) {
+        if is_being_deleted || is_never_injected(&name, operator_namespace) {
             return None;
         }
         Some(name)

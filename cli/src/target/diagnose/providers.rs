@@ -5,6 +5,7 @@ use cloudtaser_docker_config::{ImageName, fits};
 use cloudtaser_host::output::counted;
 use cloudtaser_kube_api::node_service::{ProviderSettings, provider_settings_of};
 use cloudtaser_kube_api::pod::{is_ready, node_of};
+use cloudtaser_kube_api::versions::major_and_minor;
 use cloudtaser_kube_api::{call, list_in_pages};
 use cloudtaser_protocol::node::SERVICE;
 use futures::{StreamExt, stream};
@@ -15,7 +16,6 @@ use tracing::debug;
 
 use crate::checks::{Check, State};
 use crate::target::cluster::{Cluster, Installation};
-use crate::target::install::major_and_minor;
 use crate::target::node_services;
 use crate::target::setup_nodes::{IMAGE_CHECK_GATE, OLDEST_KUBERNETES};
 use crate::target::stand_in_list::list_stand_ins;

@@ -33,6 +33,8 @@ pub struct Rendered {
     pub objects: Vec<Value>,
     /// The operator's settings among those objects.
     pub settings: Settings,
+    /// Whether a value that is given or kept says yes or no to `wrapper.imageVolume`.
+    pub sets_image_volume: bool,
 }
 
 impl<'a> Upgrade<'a> {
@@ -89,6 +91,10 @@ impl<'a> Upgrade<'a> {
         parse_release(&release.context("nothing was installed")?)
     }
 
+    pub fn turn_on_image_volume(&mut self) {
+        self.arguments.push("--set=wrapper.imageVolume=true".into());
+    }
+
     pub fn apply(&self) -> Result<()> {
         helm(self.cluster, &self.namespace, &self.arguments)?;
         Ok(())
@@ -127,7 +133,12 @@ fn parse_release(json: &str) -> Result<Rendered> {
         .find(|config_map| config_map.metadata.name.as_deref() == Some(OPERATOR))
         .context("the chart has no ConfigMap")?;
     let settings = Settings::of(&config_map)?;
-    Ok(Rendered { objects, settings })
+    let sets_image_volume = release.pointer("/config/wrapper/imageVolume").is_some();
+    Ok(Rendered {
+        objects,
+        settings,
+        sets_image_volume,
+    })
 }
 
 /// Runs Helm, and returns its standard output.

@@ -1,6 +1,7 @@
 //! `target install`: checks the cluster, has Helm install or upgrade the chart, and waits until its parts work.
 
 mod chart;
+mod image_volumes;
 mod port;
 mod preflight;
 mod trials;
@@ -23,7 +24,6 @@ use tracing::debug;
 
 use self::chart::{Rendered, Upgrade};
 use self::port::{PortOptions, PortUpgrade};
-pub use self::preflight::major_and_minor;
 use self::trials::Trials;
 use self::values::ValueOptions;
 use super::cluster::{Cluster, Installation, OperatorNamespace};
@@ -72,7 +72,15 @@ pub async fn run(cluster: &Cluster, mut arguments: Arguments) -> Result<()> {
     if checks.iter().any(Check::has_failed) {
         return report(&checks, arguments.json);
     }
-    let Rendered { objects, settings } = upgrade.dry_run()?;
+    let mut rendered = upgrade.dry_run()?;
+    if !rendered.sets_image_volume && image_volumes::are_admitted(cluster, &namespace).await? {
+        note!("The cluster admits image volumes, so wrapper.imageVolume is turned on.");
+        upgrade.turn_on_image_volume();
+        rendered = upgrade.dry_run()?;
+    }
+    let Rendered {
+        objects, settings, ..
+    } = rendered;
     checks.push(preflight::check_images(&objects));
     checks.extend(preflight::check_nodes(cluster, &settings).await?);
     if let Some(port) = &port {

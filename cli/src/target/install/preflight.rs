@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use cloudtaser_host::output::counted;
 use cloudtaser_host::stamp;
+use cloudtaser_kube_api::versions::major_and_minor;
 use cloudtaser_kube_api::{call, list_in_pages};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
@@ -215,15 +216,6 @@ fn summarise(nodes: Vec<NodeFitness>, settings: &Settings) -> Vec<Check> {
     };
     checks.push(summary);
     checks
-}
-
-pub fn major_and_minor(version: &str) -> [u32; 2] {
-    let mut numbers = version
-        .split(|character: char| !character.is_ascii_digit())
-        .filter_map(|number| number.parse().ok());
-    let major = numbers.next().unwrap_or(0);
-    let minor = numbers.next().unwrap_or(0);
-    [major, minor]
 }
 
 #[cfg(test)]

@@ -118,7 +118,8 @@ impl Trials<'_> {
 
     /// Only an enrolled namespace's pods come to the webhook. If there is none, this makes one for a moment.
     async fn try_admission(&self) -> Result<()> {
-        let enrolled = injection::enrolled_namespaces(self.cluster, self.installation).await?;
+        let enrolled =
+            injection::enrolled_namespaces(self.cluster, &self.installation.namespace).await?;
         if let Some(namespace) = enrolled.first() {
             return self.try_admission_in(namespace).await;
         }

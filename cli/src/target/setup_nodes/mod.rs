@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use cloudtaser_docker_config::normalised;
 use cloudtaser_host::{note, say};
+use cloudtaser_kube_api::versions::major_and_minor;
 use cloudtaser_kube_api::{call, list_in_pages};
 use cloudtaser_protocol::node::{
     CREDENTIAL_PROVIDER, FOLDER, KUBELET_CONFIG_FILE, KUBELET_CONFIG_FOLDER, PROVIDER_SOCKET,
@@ -15,7 +16,6 @@ use kube::api::ListParams;
 use serde_json::json;
 
 use super::cluster::Cluster;
-use super::install::major_and_minor;
 
 /// The first release in which a kubelet gives a provider its pod's token by default, and reads a folder of settings.
 pub const OLDEST_KUBERNETES: [u32; 2] = [1, 34];

@@ -15,6 +15,7 @@ pub const EBPF: &str = "cloudtaser.io/ebpf";
 pub const FILES: &str = "secretstore.cloudtaser.io/files";
 pub const REPLACE_FOLDERS: &str = "secretstore.cloudtaser.io/replace-folders";
 pub(super) const SCORE_DETAILS: &str = "cloudtaser.io/score-details";
+pub(super) const COPY_STEP: &str = "cloudtaser.io/copy-step";
 pub(super) const INTERPOSER: &str = "cloudtaser.io/interposer";
 pub const EXEC_MODE: &str = "cloudtaser.io/exec-mode";
 /// Admission writes it. The wrapper reads it through the downward API.
@@ -47,7 +48,7 @@ pub(super) const SCOPED: [&str; 7] = [
     INTERPOSER,
     EXEC_MODE,
 ];
-const POD_WIDE: [&str; 9] = [
+const POD_WIDE: [&str; 10] = [
     INJECT,
     CONTAINERS,
     ROLE,
@@ -57,6 +58,7 @@ const POD_WIDE: [&str; 9] = [
     EBPF,
     REPLACE_FOLDERS,
     SCORE_DETAILS,
+    COPY_STEP,
 ];
 
 /// Whether a key is in our domain, or within a typing slip of it.

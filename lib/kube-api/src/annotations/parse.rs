@@ -9,9 +9,9 @@ use cloudtaser_protocol::{FileMapping, Invalid, Mapping, RoleName, SecretPath, s
 
 use super::enforcement::Enforcement;
 use super::keys::{
-    ADDRESS, CHECK, CLUSTER_KEY, CONFIG, CONTAINERS, EBPF, ENV_MAP, EXEC_MODE, FILES, INJECT,
-    INTERPOSER, REISSUE, REPLACE_FOLDERS, ROLE, ROTATION, ROTATION_SIGNAL, SCOPED, SCORE_DETAILS,
-    SECRET_PATHS, STAND_INS, START_DEADLINE, is_ours, most_similar,
+    ADDRESS, CHECK, CLUSTER_KEY, CONFIG, CONTAINERS, COPY_STEP, EBPF, ENV_MAP, EXEC_MODE, FILES,
+    INJECT, INTERPOSER, REISSUE, REPLACE_FOLDERS, ROLE, ROTATION, ROTATION_SIGNAL, SCOPED,
+    SCORE_DETAILS, SECRET_PATHS, STAND_INS, START_DEADLINE, is_ours, most_similar,
 };
 use super::s3::{self, S3Annotations};
 use super::values;
@@ -29,6 +29,7 @@ pub struct Annotations {
     /// Folders for files in which nothing of the image is to show.
     pub replaced_folders: BTreeSet<String>,
     pub score_details: bool,
+    pub wants_copy_step: bool,
     pub role: Option<RoleName>,
     pub config: Option<String>,
     pub store_address: Option<String>,
@@ -84,6 +85,7 @@ impl Annotations {
             CONTAINERS => self.set_containers(value)?,
             REPLACE_FOLDERS => self.replaced_folders = values::folders(value),
             SCORE_DETAILS => self.score_details = values::boolean(value)?,
+            COPY_STEP => self.wants_copy_step = values::boolean(value)?,
             ROLE => self.role = values::unless_empty(value).map(str::parse).transpose()?,
             CONFIG => self.config = values::unless_empty(value).map(String::from),
             ADDRESS => self.store_address = values::unless_empty(value).map(String::from),

@@ -41,6 +41,15 @@ pub fn build(
     now: Timestamp,
 ) -> Patch {
     let mut patch = PatchBuilder::default();
+    if !injection.targets.is_empty() {
+        // This comes before the volumes' indices shift.
+        volumes::replace_wrapper_volume(
+            &mut patch,
+            spec,
+            injection.wrapper_source,
+            &settings.wrapper,
+        );
+    }
     stand_ins::replace_volumes(&mut patch, pod_json, &injection.stand_ins.volumes);
     if injection.targets.is_empty() {
         // The pod's stand-ins are all in volumes that no container mounts.
@@ -64,7 +73,7 @@ pub fn build(
     );
     // The steps come after every other change to a container, because they shift the init containers' indices.
     steps::add(&mut patch, spec, injection, &settings.wrapper);
-    volumes::add(&mut patch, spec, &injection.targets);
+    volumes::add(&mut patch, spec, injection, &settings.wrapper);
     steps::add_pull_secrets(&mut patch, spec, &settings.wrapper);
     affinity::add(&mut patch, pod_json, &injection.pod, settings, now);
     metadata::add(&mut patch, pod_metadata, injection, cluster_key);

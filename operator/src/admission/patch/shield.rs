@@ -127,6 +127,7 @@ mod tests {
             pull_policy: "Always".into(),
             pull_secrets: vec!["ours".into()],
             platforms: Vec::new(),
+            image_volume: false,
         };
         json_patch::patch(&mut pod, &build(&spec, &shielded, &[], &wrapper)).unwrap();
         pod

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::builder::{Location, PatchBuilder};
 use super::{capabilities, resources, volumes};
-use crate::admission::plan::{Folder, Injection, Target};
+use crate::admission::plan::{Folder, Injection, Target, WrapperSource};
 use crate::admission::pod::layout::{
     CAPABLE_VOLUME, RUN_FOLDER, WRAPPER_FOLDER, WRAPPER_VOLUME, copy_step_index, init_containers,
     is_our_step,
@@ -46,33 +46,35 @@ pub fn add(patch: &mut PatchBuilder, spec: &PodSpec, injection: &Injection<'_>, 
         }
     }
 
+    // These go in front, in this order.
+    let mut new_steps = Vec::new();
+    let mut position = 0;
     match copy_step_index(spec) {
-        Some(0) => {}
-        // Another webhook has put its own init container in front.
-        Some(index) => patch.move_to(list.at(index), list.at(0)),
-        None => {
-            if spec.init_containers.is_none() {
-                patch.add(list.clone(), json!([]));
+        Some(index) => {
+            // Another webhook may have put its own init container in front.
+            if index > 0 {
+                patch.move_to(list.at(index), list.at(0));
             }
-            patch.add(
-                list.at(0),
-                copy_step(spec, model, injection, wrapper, &step_resources),
-            );
+            position = 1;
         }
+        None if injection.wrapper_source == WrapperSource::CopyStep => {
+            new_steps.push(copy_step(spec, model, injection, wrapper, &step_resources));
+        }
+        None => {}
     }
-
-    // Each goes right behind the copy step, so adding them in reverse leaves them in the pod's order.
-    for target in injection.targets.iter().rev() {
-        if let Some(step) = folder_step(target, &step_resources) {
-            patch.add(list.at(1), step);
-        }
-        if let Some(step) = sub_path_step(target, &step_resources) {
-            patch.add(list.at(1), step);
-        }
+    for target in &injection.targets {
+        new_steps.extend(sub_path_step(target, &step_resources));
+        new_steps.extend(folder_step(target, &step_resources));
+    }
+    if spec.init_containers.is_none() && !new_steps.is_empty() {
+        patch.add(list.clone(), json!([]));
+    }
+    for step in new_steps.into_iter().rev() {
+        patch.add(list.at(position), step);
     }
 }
 
-/// Adds the pull secrets for the copy step's image.
+/// Adds the pull secrets for the wrapper's image.
 pub fn add_pull_secrets(patch: &mut PatchBuilder, spec: &PodSpec, wrapper: &Wrapper) {
     let listed = spec.image_pull_secrets.as_deref();
     let mut missing = Vec::new();

@@ -179,3 +179,46 @@ async fn a_protected_pod_avoids_nodes_whose_agent_was_unready_before_it_was_made
     assert_eq!(terms[0]["matchExpressions"][3]["operator"], "DoesNotExist");
     assert_eq!(terms[1]["matchExpressions"][3]["values"], json!(["1000"]));
 }
+
+fn with_image_volumes() -> Value {
+    json!({ "wrapper": { "image": "wrapper", "pullPolicy": "Never", "pullSecrets": [], "platforms": ["linux/amd64"], "imageVolume": true } })
+}
+
+#[tokio::test]
+async fn an_image_volume_replaces_the_copy_step_and_no_other_step() {
+    let mounted = patched_with(&app_pod(), with_image_volumes()).await;
+    assert_eq!(mounted["spec"]["initContainers"], Value::Null);
+    assert_eq!(
+        mounted["spec"]["volumes"][0]["image"],
+        json!({ "reference": "wrapper", "pullPolicy": "Never" })
+    );
+    assert_eq!(patched_with(&mounted, with_image_volumes()).await, mounted);
+
+    let with_files = pod(&[(FILES, "secret/data/app#key=/etc/app/key")], &["app"]);
+    let mounted = patched_with(&with_files, with_image_volumes()).await;
+    assert_eq!(
+        names(&mounted["spec"]["initContainers"]),
+        ["cloudtaser-files-app"]
+    );
+    // As when a node joins that cannot mount it, between two calls.
+    let copied = patched(&mounted).await;
+    assert_eq!(copied["spec"], patched(&with_files).await["spec"]);
+}
+
+#[tokio::test]
+async fn a_pod_keeps_the_copy_step_if_it_asks_or_the_image_would_not_do() {
+    let annotated = |key| pod(&[(SECRET_PATHS, PATH), (key, "true")], &["app"]);
+    let mut sandboxed = app_pod();
+    sandboxed["spec"]["runtimeClassName"] = json!("gvisor");
+    let has_it_already = patched(&app_pod()).await;
+    for pod in [
+        annotated("cloudtaser.io/copy-step"),
+        annotated("cloudtaser.io/interposer"),
+        sandboxed,
+        has_it_already,
+    ] {
+        let pod = patched_with(&pod, with_image_volumes()).await;
+        assert_eq!(names(&pod["spec"]["initContainers"]), ["cloudtaser-init"]);
+        assert_eq!(pod["spec"]["volumes"][0]["emptyDir"]["medium"], "Memory");
+    }
+}

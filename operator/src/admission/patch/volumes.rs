@@ -7,11 +7,12 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use serde_json::{Value, json};
 
 use super::builder::{Location, PatchBuilder};
-use crate::admission::plan::{Folder, Target};
+use crate::admission::plan::{Folder, Injection, Target, WrapperSource};
 use crate::admission::pod::layout::{
     CAPABLE_VOLUME, IDENTITY_FOLDER, IDENTITY_VOLUME, RUN_FOLDER, RUN_VOLUME, WRAPPER_FOLDER,
-    WRAPPER_VOLUME, has_volume,
+    WRAPPER_VOLUME, has_volume, mounts_wrapper_image,
 };
+use crate::settings::Wrapper;
 
 const DAY_SECONDS: i64 = 24 * 3600;
 /// Kubernetes issues no shorter token.
@@ -21,10 +22,28 @@ const KUBELET_SYNC_SECONDS: i64 = 90;
 /// The API server's default.
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 
-pub fn add(patch: &mut PatchBuilder, spec: &PodSpec, targets: &[Target<'_>]) {
+/// Another webhook may have added a container that needs the copy step, or the pod may be a copy of an older one.
+pub fn replace_wrapper_volume(
+    patch: &mut PatchBuilder,
+    spec: &PodSpec,
+    source: WrapperSource,
+    wrapper: &Wrapper,
+) {
+    let mut volumes = spec.volumes.iter().flatten();
+    if let Some(index) = volumes.position(|volume| volume.name == WRAPPER_VOLUME)
+        && mounts_wrapper_image(spec) != (source == WrapperSource::ImageVolume)
+    {
+        let location = Location::spec().at("volumes").at(index);
+        patch.remove(location.clone());
+        patch.add(location, wrapper_volume(source, wrapper));
+    }
+}
+
+pub fn add(patch: &mut PatchBuilder, spec: &PodSpec, injection: &Injection<'_>, wrapper: &Wrapper) {
+    let targets = &injection.targets;
     let mut missing = Vec::new();
     if !has_volume(spec, WRAPPER_VOLUME) {
-        missing.push(volume_for_a_wrapper(WRAPPER_VOLUME));
+        missing.push(wrapper_volume(injection.wrapper_source, wrapper));
     }
     if !has_volume(spec, IDENTITY_VOLUME) {
         let has_stand_ins = targets
@@ -75,6 +94,15 @@ pub fn run_mount(container: &Container) -> Value {
 fn folder_mount(container: &Container, folder: &Folder) -> Value {
     let part = format!("{}/{}", container.name, folder.part);
     json!({ "name": RUN_VOLUME, "mountPath": folder.path, "subPath": part, "readOnly": folder.is_read_only })
+}
+
+fn wrapper_volume(source: WrapperSource, wrapper: &Wrapper) -> Value {
+    match source {
+        WrapperSource::CopyStep => volume_for_a_wrapper(WRAPPER_VOLUME),
+        WrapperSource::ImageVolume => {
+            json!({ "name": WRAPPER_VOLUME, "image": { "reference": wrapper.image, "pullPolicy": wrapper.pull_policy } })
+        }
+    }
 }
 
 fn volume_for_a_wrapper(name: &str) -> Value {

@@ -11,12 +11,14 @@ use k8s_openapi::api::core::v1::{Container, LimitRangeItem, PodSpec};
 use super::pod_plan::PodPlan;
 use super::secrets::ContainerPlan;
 use super::stand_ins::PodStandIns;
+use super::wrapper_source::WrapperSource;
 use crate::admission::pod::layout::{init_containers, is_wrapped};
 use crate::admission::pod::references::References;
 use crate::image_registry::Inspected;
 
 pub struct Injection<'a> {
     pub pod: PodPlan,
+    pub wrapper_source: WrapperSource,
     /// In the pod's order, so init containers come first.
     pub targets: Vec<Target<'a>>,
     pub stand_ins: PodStandIns,

@@ -14,6 +14,7 @@ pub mod stand_ins;
 #[cfg(test)]
 mod tests;
 mod wrapper_settings;
+mod wrapper_source;
 
 pub use self::folders::Folder;
 pub use self::injection::{ContainerList, Injection, Target, Wrapping};
@@ -21,3 +22,4 @@ pub use self::pod_plan::{PodPlan, choose_store};
 pub use self::resolver::Resolver;
 pub use self::secrets::Plan;
 pub use self::wrapper_settings::wrapper_settings;
+pub use self::wrapper_source::WrapperSource;

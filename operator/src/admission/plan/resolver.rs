@@ -12,6 +12,7 @@ use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::{Container, LimitRangeItem, PodSpec, ResourceRequirements};
 use kube::api::ObjectMeta;
 use tokio::net::lookup_host;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::capabilities::{self, CapabilityPlan};
@@ -20,6 +21,7 @@ use super::injection::{ImageFacts, Injection, Target};
 use super::pod_plan::PodPlan;
 use super::s3_proxy::S3Plan;
 use super::secrets::Plan;
+use super::wrapper_source::WrapperSource;
 use crate::admission::cluster::Cluster;
 use crate::admission::pod::{check_can_be_injected, platform};
 use crate::admission::wishes::{Subject, Wishes};
@@ -34,6 +36,8 @@ pub struct Resolver {
     images: Images,
     settings: Arc<Settings>,
     node_services: Arc<NodeServices>,
+    /// Whether the chart allows them, and every node can mount one.
+    has_image_volumes: watch::Receiver<bool>,
 }
 
 impl Resolver {
@@ -42,12 +46,14 @@ impl Resolver {
         images: Images,
         settings: Arc<Settings>,
         node_services: Arc<NodeServices>,
+        has_image_volumes: watch::Receiver<bool>,
     ) -> Self {
         Self {
             cluster,
             images,
             settings,
             node_services,
+            has_image_volumes,
         }
     }
 
@@ -182,8 +188,11 @@ impl Resolver {
                 .plan_wrapping(&pod_plan, image, keeps_capabilities, warnings)
                 .with_context(|| format!("container {}", target.container.name))?;
         }
-        tracing::debug!(namespace, containers = targets.len(), enforcement = ?pod_plan.enforcement, ?capabilities, "planned an injection");
+        let may_mount_image = *self.has_image_volumes.borrow() && !wishes.wants_copy_step;
+        let wrapper_source = WrapperSource::choose(spec, &pod_plan, &targets, may_mount_image);
+        tracing::debug!(namespace, containers = targets.len(), enforcement = ?pod_plan.enforcement, ?capabilities, ?wrapper_source, "planned an injection");
         Ok(Some(Injection {
+            wrapper_source,
             pod: pod_plan,
             targets,
             stand_ins: plan.stand_ins,

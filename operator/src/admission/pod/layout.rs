@@ -8,7 +8,7 @@ use cloudtaser_protocol::launch::{
 };
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, Volume};
 
-/// The copy step puts the wrapper here.
+/// This is the wrapper's image, or else the copy step puts the wrapper here.
 pub const WRAPPER_VOLUME: &str = "cloudtaser";
 pub const WRAPPER_FOLDER: &str = "/cloudtaser";
 /// Takes the place of [`WRAPPER_VOLUME`] in a container whose wrapper keeps capabilities.
@@ -63,6 +63,14 @@ pub fn copy_step_index(spec: &PodSpec) -> Option<usize> {
         .position(|container| container.name == COPY_STEP)
 }
 
+pub fn mounts_wrapper_image(spec: &PodSpec) -> bool {
+    spec.volumes.iter().flatten().any(is_wrapper_image)
+}
+
+fn is_wrapper_image(volume: &Volume) -> bool {
+    volume.name == WRAPPER_VOLUME && volume.image.is_some()
+}
+
 pub fn init_containers(spec: &PodSpec) -> &[Container] {
     spec.init_containers.as_deref().unwrap_or_default()
 }
@@ -80,6 +88,8 @@ pub fn check_volume_names(spec: &PodSpec) -> Result<()> {
         let name = volume.name.as_str();
         let misuses_our_name = if name == IDENTITY_VOLUME {
             volume.projected.is_none()
+        } else if is_wrapper_image(volume) {
+            !has_volume(spec, IDENTITY_VOLUME)
         } else {
             MEMORY_VOLUMES.contains(&name) && !is_in_memory(volume)
         };

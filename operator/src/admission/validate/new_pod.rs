@@ -11,7 +11,9 @@ use kube::ResourceExt;
 
 use crate::admission::plan::s3_proxy::{S3Plan, proxy_in};
 use crate::admission::plan::{Plan, wrapper_settings};
-use crate::admission::pod::layout::{is_injected, is_wrapped};
+use crate::admission::pod::layout::{
+    WRAPPER_VOLUME, has_volume, is_injected, is_wrapped, mounts_wrapper_image,
+};
 
 const ADVICE: &str = "Another webhook may have changed the pod after ours, or its config changed just now. Try again";
 
@@ -38,7 +40,12 @@ pub fn check_follows_plan(pod: &Pod, spec: &PodSpec, plan: &Plan) -> Result<()> 
         );
     }
     let mut before_copy_step = containers(spec).take_while(|container| container.name != COPY_STEP);
-    let wrapper_comes_too_late = before_copy_step.any(is_wrapped);
+    let wrapper_comes_too_late = !mounts_wrapper_image(spec) && before_copy_step.any(is_wrapped);
+    ensure!(
+        has_volume(spec, WRAPPER_VOLUME),
+        "the pod lacks the wrapper's volume. If the API server has image volumes off, set the chart's \
+         wrapper.imageVolume=false. {ADVICE}"
+    );
     ensure!(
         is_injected(pod) && !wrapper_comes_too_late,
         "the pod lacks the wrapper's volumes or its copy step. {ADVICE}"

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use cloudtaser_kube_api::pod::{containers, setting};
-use cloudtaser_protocol::launch::{COPY_STEP, FILES, SECRET_PATHS};
+use cloudtaser_protocol::launch::{FILES, SECRET_PATHS};
 use k8s_openapi::api::core::v1::PodSpec;
 use kube::api::ObjectMeta;
 use serde_json::Value;
+
+use crate::admission::pod::layout::{WRAPPER_VOLUME, is_wrapped};
 
 /// Knative writes its proxy into the template, beside the author's containers.
 const KNATIVE_LABEL: &str = "serving.knative.dev/revision";
@@ -18,7 +20,7 @@ pub fn written_in_pod(metadata: &ObjectMeta, spec: &PodSpec) -> Option<BTreeSet<
     if sent.is_empty() {
         return None;
     }
-    if sent.contains(COPY_STEP) {
+    if sent_wrapper_volume(metadata) && containers(spec).any(is_wrapped) {
         // This is a copy or a restore of an injected pod, whose client sent every webhook's containers.
         // One that only has stand-ins may be a webhook's too.
         let injected = containers(spec).filter(|container| {
@@ -77,6 +79,14 @@ fn sent_by_clients(metadata: &ObjectMeta, pod_pointer: &str) -> BTreeSet<String>
         }
     }
     names
+}
+
+fn sent_wrapper_volume(metadata: &ObjectMeta) -> bool {
+    let pointer = format!(r#"/f:spec/f:volumes/k:{{"name":"{WRAPPER_VOLUME}"}}"#);
+    let entries = metadata.managed_fields.iter().flatten();
+    entries
+        .filter_map(|entry| entry.fields_v1.as_ref())
+        .any(|fields| fields.0.pointer(&pointer).is_some())
 }
 
 /// A container's key is `k:{"name":"app"}`. Other keys, such as `.`, name none.

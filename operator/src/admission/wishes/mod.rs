@@ -52,6 +52,7 @@ pub struct Wishes {
     pub start_deadline: Option<String>,
     pub enforcement: Option<Enforcement>,
     pub score_details: bool,
+    pub wants_copy_step: bool,
 }
 
 #[derive(Debug)]
@@ -165,6 +166,7 @@ impl Wishes {
             start_deadline: annotations.start_deadline,
             enforcement: annotations.enforcement,
             score_details: annotations.score_details,
+            wants_copy_step: annotations.wants_copy_step,
         }
     }
 }

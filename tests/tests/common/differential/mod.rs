@@ -304,11 +304,14 @@ pub fn probes_hooks_and_conditions(site: &Site) {
         }
     }
     containers[0]["startupProbe"] = probe("startup");
-    let twins = site.start(
+    site.put("probed", "first");
+    let mut twins = site.twins(
         "probed",
         json!({ "containers": containers, "terminationGracePeriodSeconds": 600 }),
         &[],
     );
+    twins[1]["metadata"]["annotations"]["cloudtaser.io/copy-step"] = "true".into();
+    let twins = twins.map(|pod| site.create(&pod));
 
     let mut comparison = Comparison::of(&["hooks", "status"]);
     let statuses = twins.each_ref().map(|pod| {
@@ -356,7 +359,7 @@ pub fn probes_hooks_and_conditions(site: &Site) {
             ),
         ])
     });
-    comparison.add(&[], &statuses);
+    comparison.add(&["copy step"], &statuses);
 
     site.kubectl(
         &format!("delete pod {} --wait=false", twins.join(" ")),

@@ -168,10 +168,13 @@ impl Site<'_> {
     /// Returns their names.
     pub fn start(&self, name: &str, spec: Value, folders: &[(&str, Option<u32>)]) -> [String; 2] {
         self.put(name, "first");
-        self.twins(name, spec, folders).map(|pod| {
-            self.kubectl("create -f -", &pod);
-            pod["metadata"]["name"].as_str().unwrap().to_owned()
-        })
+        self.twins(name, spec, folders).map(|pod| self.create(&pod))
+    }
+
+    /// Returns its name.
+    pub fn create(&self, pod: &Value) -> String {
+        self.kubectl("create -f -", pod);
+        pod["metadata"]["name"].as_str().unwrap().to_owned()
     }
 
     /// Repeats kubectl until what it prints has `text`.

@@ -1,4 +1,4 @@
-//! Tells the broker what the runtime knows of a container's image. Only the holder of the cluster key is answered.
+//! Tells the broker what the runtime knows of a container's image, or of its pod's addresses. Only the holder of the cluster key is answered.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use cloudtaser_cri::Runtime;
 use cloudtaser_net::framed;
 use cloudtaser_net::http::{Limit, accept_each};
 use cloudtaser_protocol::tls::{self, Alpn};
-use cloudtaser_protocol::wire::{ImageCommand, ImageReply, ImageRequest};
+use cloudtaser_protocol::wire::{ImageCommand, NodeReply, NodeRequest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
@@ -47,7 +47,7 @@ async fn answer(
     from: std::net::SocketAddr,
 ) {
     if let Err(error) = exchange(service, acceptor, socket).await {
-        tracing::debug!(%from, "a question about an image was not answered: {error:#}");
+        tracing::debug!(%from, "a question of the broker was not answered: {error:#}");
     }
 }
 
@@ -62,14 +62,20 @@ async fn exchange(service: &Service, acceptor: TlsAcceptor, socket: TcpStream) -
     let request = framed::read(&mut stream, MAX_REQUEST_BYTES).await?;
     let reply = look_up(&service.runtime, &request)
         .await
-        .unwrap_or_else(|error| ImageReply {
+        .unwrap_or_else(|error| NodeReply {
             fault: format!("{error:#}"),
-            ..ImageReply::default()
+            ..NodeReply::default()
         });
     Ok(framed::write(&mut stream, &reply).await?)
 }
 
-async fn look_up(runtime: &Runtime, request: &ImageRequest) -> Result<ImageReply> {
+async fn look_up(runtime: &Runtime, request: &NodeRequest) -> Result<NodeReply> {
+    if request.wants_addresses {
+        return Ok(NodeReply {
+            addresses: runtime.pod_addresses(&request.pod_uid).await?,
+            ..NodeReply::default()
+        });
+    }
     let container = runtime
         .wait_for_container(&request.pod_uid, &request.container)
         .await?;
@@ -79,9 +85,9 @@ async fn look_up(runtime: &Runtime, request: &ImageRequest) -> Result<ImageReply
         cmd: image.cmd,
         stop_signal: image.stop_signal,
     };
-    Ok(ImageReply {
+    Ok(NodeReply {
         command: Some(command),
         digests: image.digests,
-        fault: String::new(),
+        ..NodeReply::default()
     })
 }

@@ -1,0 +1,76 @@
+//! Finds out whether pods may have image volumes. A feature gate or a policy can forbid them, and only a trial shows that.
+
+use anyhow::{Context, Result};
+use cloudtaser_kube_api::call;
+use cloudtaser_kube_api::versions::{OLDEST_WITH_IMAGE_VOLUMES, major_and_minor};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::PostParams;
+use serde_json::json;
+use tracing::debug;
+
+use crate::target::cluster::Cluster;
+use crate::target::diagnose::injection::enrolled_namespaces;
+
+/// Policies seldom differ between more namespaces than these.
+const MAX_TRIALS: usize = 50;
+
+/// The nodes are left to the operator, since they come and go.
+pub async fn are_admitted(cluster: &Cluster, operator_namespace: &str) -> Result<bool> {
+    let version = call(cluster.client.apiserver_version())
+        .await
+        .context("cannot read the cluster's version")?;
+    if major_and_minor(&version.git_version) < OLDEST_WITH_IMAGE_VOLUMES {
+        return Ok(false);
+    }
+    let mut namespaces = enrolled_namespaces(cluster, operator_namespace).await?;
+    if namespaces.is_empty() {
+        namespaces.push("default".into());
+    }
+    let pod = trial_pod()?;
+    for namespace in namespaces.iter().take(MAX_TRIALS) {
+        if !keeps_its_volume(cluster, namespace, &pod).await {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Without the feature gate, the API server drops the volume and says nothing.
+async fn keeps_its_volume(cluster: &Cluster, namespace: &str, pod: &Pod) -> bool {
+    let dry_run = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    match call(cluster.api_in(namespace).create(&dry_run, pod)).await {
+        Ok(Pod { spec, .. }) => {
+            let volumes = spec.and_then(|spec| spec.volumes).unwrap_or_default();
+            volumes.iter().any(|volume| volume.image.is_some())
+        }
+        Err(error) => {
+            debug!(namespace, %error, "a pod with an image volume is refused");
+            false
+        }
+    }
+}
+
+/// It is written to pass Pod Security `restricted` and a quota.
+fn trial_pod() -> Result<Pod> {
+    let amounts = json!({ "cpu": "10m", "memory": "16Mi" });
+    let container = json!({
+        "name": "trial",
+        "image": "trial:1",
+        "resources": { "requests": amounts, "limits": amounts },
+        "volumeMounts": [{ "name": "trial", "mountPath": "/trial" }],
+        "securityContext": {
+            "runAsNonRoot": true,
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": { "drop": ["ALL"] },
+            "seccompProfile": { "type": "RuntimeDefault" },
+        },
+    });
+    Ok(serde_json::from_value(json!({
+        "metadata": { "generateName": "cloudtaser-trial-" },
+        "spec": { "containers": [container], "volumes": [{ "name": "trial", "image": { "reference": "trial:1" } }] },
+    }))?)
+}

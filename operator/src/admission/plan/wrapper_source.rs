@@ -1,0 +1,42 @@
+//! Chooses how a pod gets the wrapper. The copy step is one more container to start, so a pod does without it if it can.
+
+use k8s_openapi::api::core::v1::PodSpec;
+
+use super::injection::Target;
+use super::pod_plan::PodPlan;
+use crate::admission::pod::layout::copy_step_index;
+use crate::admission::pod::platform;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WrapperSource {
+    CopyStep,
+    /// The wrapper's image is mounted as it is.
+    ImageVolume,
+}
+
+impl WrapperSource {
+    pub(super) fn choose(
+        spec: &PodSpec,
+        pod: &PodPlan,
+        targets: &[Target<'_>],
+        may_mount_image: bool,
+    ) -> Self {
+        // Only the copy step can make these files.
+        let needs_other_files = pod.is_direct()
+            || targets
+                .iter()
+                .any(|target| target.keeps_capabilities() || target.plan.lifecycle.interposer);
+        // Neither shows in the versions that the nodes report.
+        let has_another_runtime = spec.runtime_class_name.is_some()
+            || platform::asks_for_a_node_without_daemon_sets(spec);
+        if may_mount_image
+            && !needs_other_files
+            && !has_another_runtime
+            && copy_step_index(spec).is_none()
+        {
+            Self::ImageVolume
+        } else {
+            Self::CopyStep
+        }
+    }
+}

@@ -67,7 +67,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     for (name, path) in [
         ("list", configs.as_str()),
         ("get", &stand_in),
-        ("ping", "/livez/ping"),
+        ("version", "/version"),
     ] {
         let address = cluster.kubernetes.address;
         round.push((
@@ -116,7 +116,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
             &times("list"),
         ),
         Figure::new("Getting one object by its name", "ms", &times("get")),
-        Figure::new("Answering a ping", "ms", &times("ping")),
+        Figure::new("Telling its version", "ms", &times("version")),
         among("Both phases, for one stand-in among 100", 100),
         among("Both phases, for one stand-in among 1,000", 1000),
     ])

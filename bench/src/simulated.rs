@@ -33,8 +33,10 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-/// Only the first connections take turns. After a fault, all come at once, as wrappers would.
+/// Only the first requests take turns. After a fault, all ask at once, as wrappers would.
 const FIRST_CONNECTIONS_AT_ONCE: usize = 8;
+/// Real wrappers have their nodes' cores for this. Here all handshakes at once would each take longer than a broker waits.
+static HANDSHAKES_WITH_A_BROKER: Semaphore = Semaphore::const_new(8);
 /// As a wrapper's for a silent connection.
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(25);
 
@@ -184,11 +186,23 @@ impl Workload {
     }
 
     async fn send(&self, key: &SecretKey, request: FetchRequest) -> Result<PortStream> {
-        let pod_token = Some(Secret::from(fs::read_to_string(&self.token_file)?));
-        let is_watch = request.purpose() == Purpose::Watch;
+        let turn = HANDSHAKES_WITH_A_BROKER.acquire().await?;
         let socket = TcpStream::connect(self.broker).await?;
         socket.set_nodelay(true)?;
-        let mut broker = start_tls(socket, key, self.cluster_key.parse()?, Alpn::Broker).await?;
+        let handshake = start_tls(socket, key, self.cluster_key.parse()?, Alpn::Broker);
+        let broker = timeout(SET_UP_TIMEOUT, handshake).await??;
+        drop(turn);
+        timeout(SET_UP_TIMEOUT, self.send_through(broker, key, request)).await?
+    }
+
+    async fn send_through(
+        &self,
+        mut broker: TlsStream<TcpStream>,
+        key: &SecretKey,
+        request: FetchRequest,
+    ) -> Result<PortStream> {
+        let pod_token = Some(Secret::from(fs::read_to_string(&self.token_file)?));
+        let is_watch = request.purpose() == Purpose::Watch;
         let vouch = VouchRequest {
             pod_token: pod_token.clone(),
             container: CONTAINER.into(),
@@ -244,10 +258,9 @@ async fn until_it_works<T, F: Future<Output = Result<T>>>(
     attempt: impl Fn() -> F,
 ) -> T {
     loop {
-        let fault = match timeout(SET_UP_TIMEOUT, attempt()).await {
-            Ok(Ok(done)) => return done,
-            Ok(Err(error)) => as_fault(error),
-            Err(elapsed) => as_fault(elapsed.into()),
+        let fault = match attempt().await {
+            Ok(done) => return done,
+            Err(error) => as_fault(error),
         };
         tell(&Event::Failed {
             reason: fault.reason.clone(),

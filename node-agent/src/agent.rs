@@ -151,10 +151,8 @@ impl Agent {
 
     pub fn drop_unneeded_descriptor_checks(&self) -> Result<()> {
         match self.lock_enforcer_unless_retired() {
-            Some(mut enforcer) if enforcer.programs.checks_descriptors() => {
-                enforcer.check_descriptors_if_needed()
-            }
-            _ => Ok(()),
+            Some(mut enforcer) => enforcer.drop_unneeded_descriptor_checks(),
+            None => Ok(()),
         }
     }
 
@@ -199,7 +197,7 @@ fn start_enforcer(options: &Options, bpffs: &Path) -> Result<Started> {
     let own_pidfd = pidfd_open(getpid(), PidfdFlags::empty())?;
     enforcer.mark(own_pidfd, Member::new(Family::AGENT, denies))?;
     let vectors = self_test::run(&mut enforcer, &options.procfs)?;
-    enforcer.check_descriptors_if_needed()?;
+    enforcer.drop_unneeded_descriptor_checks()?;
     Ok(Started { enforcer, vectors })
 }
 

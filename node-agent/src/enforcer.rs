@@ -1,6 +1,6 @@
 //! Tells the BPF programs which processes to protect, and reads what they keep in their maps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
@@ -17,6 +17,8 @@ use crate::programs::{MARKING_PROGRAM, Programs, SEARCH_PROGRAM};
 
 pub struct Enforcer {
     pub programs: Programs,
+    /// Each use of a descriptor is checked until these have ended. A later search could miss a descriptor that moves.
+    exposed: BTreeSet<Family>,
 }
 
 /// What the marking program found when it marked a process.
@@ -28,7 +30,15 @@ pub struct Marked {
 impl Enforcer {
     pub fn take_over(bpffs: &Path) -> Result<Self> {
         let programs = Programs::take_over(bpffs)?;
-        Ok(Self { programs })
+        let mut enforcer = Self {
+            programs,
+            exposed: BTreeSet::new(),
+        };
+        // The last agent had a reason, or was of a release that let anyone have a descriptor.
+        if enforcer.programs.last_agent_checked_descriptors {
+            enforcer.exposed = enforcer.protected_containers()?.into_keys().collect();
+        }
+        Ok(enforcer)
     }
 
     /// Puts every thread of a process into a family.
@@ -52,15 +62,31 @@ impl Enforcer {
         }
     }
 
-    /// A hook judges each descriptor as it is opened or received, so as a rule no read needs one. This looks for a
-    /// descriptor that is older than the protection of what it leads to, and has each use checked while there is one.
-    pub fn check_descriptors_if_needed(&mut self) -> Result<()> {
-        let held = self.run_iterator(SEARCH_PROGRAM)?.len();
-        if held == 0 {
-            return self.programs.detach_descriptor_checks();
+    /// A hook judges each descriptor as it is opened or received, so as a rule no read needs one. Call this once the
+    /// family is marked. If a descriptor is older than the protection of what it leads to, each use is then checked.
+    pub fn check_descriptors_if_needed(&mut self, family: Family) -> Result<()> {
+        if self.finds_held_descriptors()? {
+            tracing::debug!(?family, "descriptors are open that would now be denied");
+            self.exposed.insert(family);
+            self.programs.attach_descriptor_checks()?;
         }
-        tracing::debug!(held, "descriptors are open that would now be denied");
-        self.programs.attach_descriptor_checks()
+        Ok(())
+    }
+
+    pub fn drop_unneeded_descriptor_checks(&mut self) -> Result<()> {
+        if !self.programs.checks_descriptors() {
+            return Ok(());
+        }
+        let running = self.protected_containers()?;
+        self.exposed.retain(|family| running.contains_key(family));
+        if self.exposed.is_empty() && !self.finds_held_descriptors()? {
+            self.programs.detach_descriptor_checks()?;
+        }
+        Ok(())
+    }
+
+    fn finds_held_descriptors(&self) -> Result<bool> {
+        Ok(!self.run_iterator(SEARCH_PROGRAM)?.is_empty())
     }
 
     /// The kernel runs the program while the agent reads its output.

@@ -43,6 +43,7 @@ const HANDOVER_POLL_INTERVAL: Duration = Duration::from_millis(200);
 static LIBBPF_WARNINGS: Mutex<String> = Mutex::new(String::new());
 
 pub struct Programs {
+    pub last_agent_checked_descriptors: bool,
     pin_folder: PathBuf,
     /// By the program's name, what each was loaded with.
     loaded: BTreeMap<String, Arc<Object>>,
@@ -64,6 +65,7 @@ impl Programs {
         );
         libbpf_rs::set_print(Some((PrintLevel::Warn, collect_libbpf_warning)));
         let mut programs = Self {
+            last_agent_checked_descriptors: false,
             pin_folder: bpffs.join(PIN_FOLDER),
             loaded: BTreeMap::new(),
             links: BTreeMap::new(),
@@ -72,6 +74,9 @@ impl Programs {
         };
         programs.make_pin_folder()?;
         programs.wait_for_previous_agent()?;
+        programs.last_agent_checked_descriptors = DESCRIPTOR_PROGRAMS
+            .iter()
+            .any(|name| programs.pin_folder.join(name).exists());
         programs.load_and_attach_all()?;
         Ok(programs)
     }

@@ -160,7 +160,7 @@ impl Markable for ContainerOnNode<'_> {
     fn mark(&mut self, denies: bool) -> Result<Marked> {
         let member = Member::new(self.family, denies);
         let marked = self.enforcer.mark(&self.process.pidfd, member)?;
-        self.enforcer.check_descriptors_if_needed()?;
+        self.enforcer.check_descriptors_if_needed(self.family)?;
         Ok(marked)
     }
 }

@@ -8,7 +8,7 @@ use cloudtaser_cri::Runtime;
 use cloudtaser_net::framed;
 use cloudtaser_net::http::{Limit, accept_each};
 use cloudtaser_protocol::tls::{self, Alpn};
-use cloudtaser_protocol::wire::{ImageCommand, NodeReply, NodeRequest};
+use cloudtaser_protocol::wire::{ImageCommand, ImageReply, ImageRequest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
@@ -62,18 +62,18 @@ async fn exchange(service: &Service, acceptor: TlsAcceptor, socket: TcpStream) -
     let request = framed::read(&mut stream, MAX_REQUEST_BYTES).await?;
     let reply = look_up(&service.runtime, &request)
         .await
-        .unwrap_or_else(|error| NodeReply {
+        .unwrap_or_else(|error| ImageReply {
             fault: format!("{error:#}"),
-            ..NodeReply::default()
+            ..ImageReply::default()
         });
     Ok(framed::write(&mut stream, &reply).await?)
 }
 
-async fn look_up(runtime: &Runtime, request: &NodeRequest) -> Result<NodeReply> {
+async fn look_up(runtime: &Runtime, request: &ImageRequest) -> Result<ImageReply> {
     if request.wants_addresses {
-        return Ok(NodeReply {
+        return Ok(ImageReply {
             addresses: runtime.pod_addresses(&request.pod_uid).await?,
-            ..NodeReply::default()
+            ..ImageReply::default()
         });
     }
     let container = runtime
@@ -85,9 +85,9 @@ async fn look_up(runtime: &Runtime, request: &NodeRequest) -> Result<NodeReply> 
         cmd: image.cmd,
         stop_signal: image.stop_signal,
     };
-    Ok(NodeReply {
+    Ok(ImageReply {
         command: Some(command),
         digests: image.digests,
-        ..NodeReply::default()
+        ..ImageReply::default()
     })
 }

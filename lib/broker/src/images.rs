@@ -7,7 +7,7 @@ use cloudtaser_protocol::launch::{
     ENTRYPOINT, ENTRYPOINT_FROM_IMAGE, STOP_SIGNAL, STOP_SIGNAL_FROM_IMAGE,
 };
 use cloudtaser_protocol::text::clipped;
-use cloudtaser_protocol::wire::{NodeReply, NodeRequest};
+use cloudtaser_protocol::wire::{ImageReply, ImageRequest};
 use cloudtaser_protocol::{Reason, Refusal, SecretKey};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
@@ -27,7 +27,7 @@ pub struct ImageLookup<'a> {
 
 impl ImageLookup<'_> {
     /// The reply has only what the container's settings ask for, and so may be empty.
-    pub async fn run(&self, is_start: bool) -> Result<NodeReply, Refusal> {
+    pub async fn run(&self, is_start: bool) -> Result<ImageReply, Refusal> {
         if setting(self.container, ENTRYPOINT) == ENTRYPOINT_FROM_IMAGE {
             // Each voucher names the digest, since a grant can demand it. A running app must not depend on the service.
             return match self.ask().await {
@@ -38,17 +38,17 @@ impl ImageLookup<'_> {
         if is_start && setting(self.container, STOP_SIGNAL) == STOP_SIGNAL_FROM_IMAGE {
             // The app can start without it.
             let command = self.ask().await.ok().and_then(|reply| reply.command);
-            return Ok(NodeReply {
+            return Ok(ImageReply {
                 command,
-                ..NodeReply::default()
+                ..ImageReply::default()
             });
         }
-        Ok(NodeReply::default())
+        Ok(ImageReply::default())
     }
 
-    async fn ask(&self) -> Result<NodeReply, Refusal> {
+    async fn ask(&self) -> Result<ImageReply, Refusal> {
         let node = node_of(self.pod).unwrap_or_default();
-        let request = NodeRequest {
+        let request = ImageRequest {
             pod_uid: self.pod.uid().unwrap_or_default(),
             container: self.container.name.clone(),
             wants_addresses: false,
@@ -78,7 +78,7 @@ impl ImageLookup<'_> {
     }
 
     /// The pod's status lags behind a start, so it only serves afterwards.
-    fn as_the_kubelet_reports(&self) -> NodeReply {
+    fn as_the_kubelet_reports(&self) -> ImageReply {
         let lists = self
             .pod
             .status
@@ -88,9 +88,9 @@ impl ImageLookup<'_> {
             .flatten()
             .flatten()
             .filter(|status| status.name == self.container.name);
-        NodeReply {
+        ImageReply {
             digests: own.map(|status| status.image_id.clone()).collect(),
-            ..NodeReply::default()
+            ..ImageReply::default()
         }
     }
 }

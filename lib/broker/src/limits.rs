@@ -10,7 +10,8 @@ use cloudtaser_net::limits::{Allowance, Quota, QuotaPermit};
 use cloudtaser_protocol::limits::MAX_PORTS;
 use cloudtaser_protocol::wire::VouchRequest;
 use cloudtaser_protocol::{Refusal, Secret};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
+use tokio::time::timeout;
 
 /// This is enough for twenty containers, each with a watch and two leases.
 const PER_POD: Allowance = Allowance {
@@ -27,6 +28,10 @@ const MAX_LASTING_REQUESTS: usize = 3072;
 /// Short requests have a pool of their own, so that watchers keep no pod from starting. Both pools together fit one
 /// link's limit of streams.
 const MAX_SHORT_REQUESTS: usize = 1024 - 2 * MAX_PORTS;
+/// When a Port or a relay is lost, all its watches come back at once. They take turns at the API server, which would
+/// otherwise answer too late for any of them, and for the pods that start meanwhile.
+const LASTING_REVIEWS_AT_ONCE: usize = 4;
+const LONGEST_WAIT_FOR_A_TURN: Duration = Duration::from_secs(10);
 const RETRY_LASTING_AFTER: Duration = Duration::from_secs(5);
 const RETRY_SHORT_AFTER: Duration = Duration::from_millis(250);
 
@@ -54,6 +59,7 @@ pub struct Limits {
     per_address: Arc<Quota<IpAddr>>,
     lasting_pool: Arc<Semaphore>,
     short_pool: Arc<Semaphore>,
+    lasting_reviews: Semaphore,
 }
 
 /// A request counts against its pod and against its pool until this is dropped.
@@ -65,6 +71,9 @@ pub struct RequestPermits {
 /// A request counts against its address until this is dropped, which the caller does once it has checked the token.
 pub type AddressPermit = QuotaPermit<IpAddr>;
 
+/// It is held while the API server reviews the token. A short request needs none.
+pub type ReviewTurn<'a> = Option<SemaphorePermit<'a>>;
+
 impl Limits {
     pub fn new() -> Self {
         Self {
@@ -73,6 +82,7 @@ impl Limits {
             per_address: Quota::new(PER_ADDRESS),
             lasting_pool: Arc::new(Semaphore::new(MAX_LASTING_REQUESTS)),
             short_pool: Arc::new(Semaphore::new(MAX_SHORT_REQUESTS)),
+            lasting_reviews: Semaphore::new(LASTING_REVIEWS_AT_ONCE),
         }
     }
 
@@ -101,6 +111,19 @@ impl Limits {
             _pool: self.take_from_pool(RequestKind::of(request))?,
         };
         Ok((permits, address_permit))
+    }
+
+    pub async fn wait_for_review_turn(&self, kind: RequestKind) -> Result<ReviewTurn<'_>, Refusal> {
+        if let RequestKind::Short = kind {
+            return Ok(None);
+        }
+        match timeout(LONGEST_WAIT_FOR_A_TURN, self.lasting_reviews.acquire()).await {
+            Ok(Ok(turn)) => Ok(Some(turn)),
+            _ => Err(Refusal::busy(
+                "many watches and renewals wait for the API server",
+                RETRY_LASTING_AFTER,
+            )),
+        }
     }
 
     pub fn free_lasting_permits(&self) -> usize {
@@ -206,5 +229,19 @@ mod tests {
         let refusal = admit(&limits, 0, RequestKind::Short).err().unwrap();
         assert_eq!(refusal.retry_after(), RETRY_SHORT_AFTER);
         assert_eq!(limits.free_lasting_permits(), MAX_LASTING_REQUESTS);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn watches_take_turns_at_the_api_server_and_a_start_does_not_wait() {
+        let limits = Limits::new();
+        let ask = |kind| limits.wait_for_review_turn(kind);
+        let mut turns = Vec::new();
+        for _ in 0..LASTING_REVIEWS_AT_ONCE {
+            turns.push(ask(RequestKind::Lasting).await.unwrap());
+        }
+        assert!(ask(RequestKind::Short).await.is_ok());
+        assert!(ask(RequestKind::Lasting).await.unwrap_err().retry);
+        turns.pop();
+        assert!(ask(RequestKind::Lasting).await.is_ok());
     }
 }

@@ -11,7 +11,7 @@ use cloudtaser_kube_api::pod::node_of;
 use cloudtaser_net::framed;
 use cloudtaser_protocol::limits::MAX_CONTROL_FRAME;
 use cloudtaser_protocol::tls::{self, Alpn};
-use cloudtaser_protocol::wire::{NodeReply, NodeRequest};
+use cloudtaser_protocol::wire::{ImageReply, ImageRequest};
 use cloudtaser_protocol::{PublicKey, SecretKey, node};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
@@ -131,8 +131,8 @@ impl NodeService {
     pub async fn ask(
         &self,
         cluster_key: &SecretKey,
-        request: &NodeRequest,
-    ) -> Result<NodeReply, Box<dyn Error + Send + Sync>> {
+        request: &ImageRequest,
+    ) -> Result<ImageReply, Box<dyn Error + Send + Sync>> {
         let connector = TlsConnector::from(tls::client_config(cluster_key, self.key, Alpn::Node)?);
         let socket = TcpStream::connect(self.address).await?;
         socket.set_nodelay(true)?;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cloudtaser_kube_api::pod::node_of;
-use cloudtaser_protocol::wire::{NodeRequest, VouchRequest, Voucher};
+use cloudtaser_protocol::wire::{ImageRequest, VouchRequest, Voucher};
 use cloudtaser_protocol::{POD_TOKEN_AUDIENCE, Reason, Refusal, Secret, SecretKey, node};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::limits::ReviewTurn;
 use crate::node_services::NodeServices;
 use crate::pod::{container_named, has_ended};
 use crate::token_review::{
@@ -43,8 +44,9 @@ impl PodChecker {
         &self,
         request: &VouchRequest,
         from: IpAddr,
+        turn: ReviewTurn<'_>,
     ) -> Result<CheckedPod, Refusal> {
-        with_deadline(self.check_without_deadline(request, from)).await
+        with_deadline(self.check_without_deadline(request, from, turn)).await
     }
 
     /// For a token that a kubelet has handed to the node service. The claims name no container.
@@ -67,8 +69,11 @@ impl PodChecker {
         &self,
         request: &VouchRequest,
         from: IpAddr,
+        turn: ReviewTurn<'_>,
     ) -> Result<CheckedPod, Refusal> {
         let owner = review_token(&self.api, request.pod_token.as_ref(), POD_TOKEN_AUDIENCE).await?;
+        // A pod can make the wait for its address long, so that must hold up no other.
+        drop(turn);
         let pod = self
             .get_pod_at_address(&owner, &request.container, from.to_canonical())
             .await?;
@@ -113,7 +118,7 @@ impl PodChecker {
         let Some(service) = node_of(pod).and_then(|node| self.node_services.on_node(node)) else {
             return false;
         };
-        let request = NodeRequest {
+        let request = ImageRequest {
             pod_uid: pod.uid().unwrap_or_default(),
             container: container.into(),
             wants_addresses: true,

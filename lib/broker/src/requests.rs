@@ -65,7 +65,11 @@ impl RequestHandler {
     ) -> Result<Answer, Refusal> {
         let (permits, address_permit) = self.limits.admit(&request, from)?;
         // The pod is checked first, so that an unauthenticated peer learns nothing about the uplink.
-        let asker = self.pod_checker.check(&request, from).await?;
+        let turn = self
+            .limits
+            .wait_for_review_turn(RequestKind::of(&request))
+            .await?;
+        let asker = self.pod_checker.check(&request, from, turn).await?;
         drop(address_permit);
         if let Some(volume) = &request.volume {
             return Box::pin(self.answer_volume_plugin(

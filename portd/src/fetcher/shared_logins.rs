@@ -6,11 +6,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use cloudtaser_store::{LoginError, Token};
 use tokio::sync::Mutex;
+use tokio::time::timeout;
 
 use crate::callers::Identity;
+
+/// A login that takes longer may be stuck at one node of the store, so the others do not wait for it.
+const LONGEST_WAIT_IN_LINE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct SharedLogins {
@@ -44,7 +49,9 @@ impl SharedLogins {
     ) -> Result<Arc<Token>, LoginError> {
         let line = self.line_of((store, identity.clone()));
         let sent_before = *line.logins_sent.lock();
-        let mut last = line.last.lock().await;
+        let Ok(mut last) = timeout(LONGEST_WAIT_IN_LINE, line.last.lock()).await else {
+            return send.await.map(Arc::new);
+        };
         if let Some(login) = &*last
             && login.number > sent_before
             && let Some(token) = login.outcome.clone()?.upgrade()
@@ -76,10 +83,8 @@ impl SharedLogins {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use futures::future::join_all;
-    use tokio::time::{Instant, sleep, timeout};
+    use tokio::time::{Instant, sleep};
 
     use super::*;
 
@@ -135,6 +140,16 @@ mod tests {
             ["0", "10", "10", "5", "20", "50"]
         );
         assert_eq!(scene.logins.lines.lock().len(), 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_login_that_is_stuck_holds_the_others_up_for_two_seconds() {
+        let (scene, identity) = (Scene::new(), Identity::example("shop/a"));
+        let token = tokio::select! {
+            _ = scene.logins.log_in(0, &identity, std::future::pending()) => unreachable!(),
+            token = scene.ask_at(1, "shop/a") => token,
+        };
+        assert_eq!(sent_at(&token), "2001");
     }
 
     #[tokio::test(start_paused = true)]

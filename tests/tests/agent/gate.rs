@@ -150,8 +150,9 @@ pub fn what_was_attached_first_gets_nothing(scene: &Scene) {
             "before=open\nafter=denied\ngone\n"
         );
     }
-    scene.wait_on_node(checks_each_read, "no");
+    assert_eq!(scene.node(checks_each_read), "yes\n");
     scene.sh("kubectl -n demo delete pod early --timeout 120s");
+    scene.wait_on_node(checks_each_read, "no");
     scene.node_is("Ready", "Enforced");
 }
 

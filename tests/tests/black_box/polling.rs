@@ -150,7 +150,7 @@ fn pods_that_start_together_share_logins_and_each_login_is_revoked() {
     until("the first revocation", || logins_and_revocations()[1] > 0).unwrap();
     let before = logins_and_revocations();
 
-    front.line.lock().unwrap().delay = std::time::Duration::from_secs(1);
+    front.line.lock().unwrap().delay = std::time::Duration::from_millis(600);
     for running in apps.each_ref().map(App::start) {
         assert_eq!(running.environment()["PW"], "plain");
     }

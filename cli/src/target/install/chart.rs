@@ -33,8 +33,8 @@ pub struct Rendered {
     pub objects: Vec<Value>,
     /// The operator's settings among those objects.
     pub settings: Settings,
-    /// Whether a value that is given or kept says yes or no to `wrapper.imageVolume`.
-    pub sets_image_volume: bool,
+    /// Those that are given, or kept from an earlier install.
+    pub values: Value,
 }
 
 impl<'a> Upgrade<'a> {
@@ -133,11 +133,11 @@ fn parse_release(json: &str) -> Result<Rendered> {
         .find(|config_map| config_map.metadata.name.as_deref() == Some(OPERATOR))
         .context("the chart has no ConfigMap")?;
     let settings = Settings::of(&config_map)?;
-    let sets_image_volume = release.pointer("/config/wrapper/imageVolume").is_some();
+    let values = release.get("config").cloned().unwrap_or_default();
     Ok(Rendered {
         objects,
         settings,
-        sets_image_volume,
+        values,
     })
 }
 

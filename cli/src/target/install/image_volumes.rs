@@ -1,11 +1,12 @@
 //! Finds out whether pods may have image volumes. A feature gate or a policy can forbid them, and only a trial shows that.
 
 use anyhow::{Context, Result};
+use cloudtaser_host::stamp;
 use cloudtaser_kube_api::call;
 use cloudtaser_kube_api::versions::{OLDEST_WITH_IMAGE_VOLUMES, major_and_minor};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::debug;
 
 use crate::target::cluster::Cluster;
@@ -13,6 +14,18 @@ use crate::target::diagnose::injection::enrolled_namespaces;
 
 /// Policies seldom differ between more namespaces than these.
 const MAX_TRIALS: usize = 50;
+
+/// An earlier release's operator would refuse such pods during the upgrade, and its wrapper's image cannot be mounted.
+pub fn may_be_turned_on(values: &Value, installed_version: Option<&str>) -> bool {
+    let tag = values
+        .pointer("/wrapper/image/tag")
+        .and_then(Value::as_str)
+        .unwrap_or_default();
+    let tag_without_digest = tag.split('@').next().unwrap_or_default();
+    let has_this_wrapper = ["", stamp::version()].contains(&tag_without_digest);
+    let is_an_upgrade = installed_version.is_some_and(|version| version != stamp::version());
+    values.pointer("/wrapper/imageVolume").is_none() && has_this_wrapper && !is_an_upgrade
+}
 
 /// The nodes are left to the operator, since they come and go.
 pub async fn are_admitted(cluster: &Cluster, operator_namespace: &str) -> Result<bool> {
@@ -73,4 +86,22 @@ fn trial_pod() -> Result<Pod> {
         "metadata": { "generateName": "cloudtaser-trial-" },
         "spec": { "containers": [container], "volumes": [{ "name": "trial", "image": { "reference": "trial:1" } }] },
     }))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn they_stay_off_in_an_upgrade_and_with_another_releases_wrapper() {
+        let this = stamp::version();
+        let with_tag = |tag: &str| json!({ "wrapper": { "image": { "tag": tag } } });
+        assert!(may_be_turned_on(&Value::Null, None));
+        assert!(may_be_turned_on(
+            &with_tag(&format!("{this}@sha256:0")),
+            Some(this)
+        ));
+        assert!(!may_be_turned_on(&Value::Null, Some("0.0.1")));
+        assert!(!may_be_turned_on(&with_tag("0.0.1"), None));
+    }
 }

@@ -73,7 +73,13 @@ pub async fn run(cluster: &Cluster, mut arguments: Arguments) -> Result<()> {
         return report(&checks, arguments.json);
     }
     let mut rendered = upgrade.dry_run()?;
-    if !rendered.sets_image_volume && image_volumes::are_admitted(cluster, &namespace).await? {
+    if image_volumes::may_be_turned_on(
+        &rendered.values,
+        installed
+            .as_ref()
+            .map(|installed| installed.version.as_str()),
+    ) && image_volumes::are_admitted(cluster, &namespace).await?
+    {
         note!("The cluster admits image volumes, so wrapper.imageVolume is turned on.");
         upgrade.turn_on_image_volume();
         rendered = upgrade.dry_run()?;

@@ -210,11 +210,18 @@ async fn a_pod_keeps_the_copy_step_if_it_asks_or_the_image_would_not_do() {
     let annotated = |key| pod(&[(SECRET_PATHS, PATH), (key, "true")], &["app"]);
     let mut sandboxed = app_pod();
     sandboxed["spec"]["runtimeClassName"] = json!("gvisor");
+    let mut with_own_users = app_pod();
+    with_own_users["spec"]["hostUsers"] = json!(false);
+    let mut with_hook = app_pod();
+    with_hook["spec"]["containers"][0]["lifecycle"] =
+        json!({ "postStart": { "exec": { "command": ["true"] } } });
     let has_it_already = patched(&app_pod()).await;
     for pod in [
         annotated("cloudtaser.io/copy-step"),
         annotated("cloudtaser.io/interposer"),
         sandboxed,
+        with_own_users,
+        with_hook,
         has_it_already,
     ] {
         let pod = patched_with(&pod, with_image_volumes()).await;

@@ -1,6 +1,7 @@
 //! Chooses how a pod gets the wrapper. The copy step is one more container to start, so a pod does without it if it can.
 
-use k8s_openapi::api::core::v1::PodSpec;
+use cloudtaser_kube_api::pod::containers;
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 
 use super::injection::Target;
 use super::pod_plan::PodPlan;
@@ -29,7 +30,14 @@ impl WrapperSource {
         // Neither shows in the versions that the nodes report.
         let has_another_runtime = spec.runtime_class_name.is_some()
             || platform::asks_for_a_node_without_daemon_sets(spec);
+        // The kubelet reports the pod's address only after such a hook, which waits for the app. An init container gets
+        // the address reported first, for a network policy or a broker that goes by it.
+        let needs_early_status = containers(spec).any(has_post_start_hook);
+        // Many releases of containerd cannot map an image volume's owners.
+        let has_own_users = spec.host_users == Some(false);
         if may_mount_image
+            && !needs_early_status
+            && !has_own_users
             && !needs_other_files
             && !has_another_runtime
             && copy_step_index(spec).is_none()
@@ -39,4 +47,11 @@ impl WrapperSource {
             Self::CopyStep
         }
     }
+}
+
+fn has_post_start_hook(container: &Container) -> bool {
+    container
+        .lifecycle
+        .as_ref()
+        .is_some_and(|hooks| hooks.post_start.is_some())
 }

@@ -125,11 +125,18 @@ struct Node {
 impl Node {
     /// By the kernel's own count, and to the nearest whole number. The lab starts with its agent on.
     fn count_hook_calls(&self, operation: &str, count: u32) -> Result<f64> {
+        // systemd has programs too.
+        let ours = self.guest.run("ls /sys/fs/bpf/cloudtaser/v1")?;
+        let is_ours = |program: &&Value| {
+            ours.lines()
+                .any(|pin| program.get("name").is_some_and(|name| name == pin))
+        };
         let calls_so_far = || {
             let programs: Vec<Value> =
                 serde_json::from_str(&self.guest.run("bpftool --json prog show")?)?;
             let calls = programs
                 .iter()
+                .filter(is_ours)
                 .filter_map(|program| program.get("run_cnt")?.as_f64());
             anyhow::Ok(calls.sum::<f64>())
         };

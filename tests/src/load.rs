@@ -42,6 +42,16 @@ pub enum Way {
     Certificate,
 }
 
+impl Way {
+    /// The share that each has of the load.
+    pub const MIX: [Self; 4] = [
+        Self::Annotation,
+        Self::Annotation,
+        Self::StandIn,
+        Self::Certificate,
+    ];
+}
+
 pub struct Pod {
     pub name: String,
     way: Way,

@@ -18,13 +18,6 @@ use crate::kubernetes::Kubernetes;
 use crate::load::{Bucket, Load, PATH, Pod, Way};
 use crate::{eventually, until};
 
-/// Each starts one pod after another.
-const STARTERS: [Way; 4] = [
-    Way::Annotation,
-    Way::Annotation,
-    Way::StandIn,
-    Way::Certificate,
-];
 /// After so many objects, a new S3 proxy starts and reads the last one.
 const OBJECTS_FOR_EACH_NEW_PROXY: usize = 5;
 const BETWEEN_STARTS: Duration = Duration::from_millis(700);
@@ -85,7 +78,7 @@ pub fn run(
 
     let (faults, starts, objects, certificate) = thread::scope(|scope| {
         let run = &run;
-        let starters = STARTERS.map(|way| scope.spawn(move || run.keep_starting(way)));
+        let starters = Way::MIX.map(|way| scope.spawn(move || run.keep_starting(way)));
         let objects = scope.spawn(|| run.keep_moving_objects(&bucket));
         let certificate = scope.spawn(|| run.keep_checking_certificate(&with_files));
         let faults = run.break_one_at_a_time(seed, length);

@@ -12,12 +12,6 @@ use crate::support::Rig;
 
 /// Enough that none is over a pod's rate for long.
 const PODS: usize = 20;
-const WAYS: [Way; 4] = [
-    Way::Annotation,
-    Way::Annotation,
-    Way::StandIn,
-    Way::Certificate,
-];
 const ROUNDS: usize = 10;
 const MANY: usize = 100_000;
 /// Connections to the store and the API server stay in their pools. A delivery and its revocation can each take one.
@@ -54,7 +48,8 @@ fn many_deliveries_leave_memory_descriptors_and_live_tokens_flat() {
     )
     .unwrap();
     let pods = Vec::from_iter(
-        WAYS.iter()
+        Way::MIX
+            .iter()
             .cycle()
             .take(PODS)
             .map(|way| load.new_pod(*way).unwrap()),

@@ -9,6 +9,16 @@ fn has_copy_step(pod: &Value) -> bool {
     pod["spec"]["initContainers"][0]["name"] == "cloudtaser-init"
 }
 
+fn deny_by_policy(team: &Team, name: &str, policy: Value) {
+    let binding = json!({ "policyName": name, "validationActions": ["Deny"] });
+    for (kind, spec) in [
+        ("ValidatingAdmissionPolicy", policy),
+        ("ValidatingAdmissionPolicyBinding", binding),
+    ] {
+        team.create(&json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": { "name": name }, "spec": spec }));
+    }
+}
+
 #[test]
 fn a_restricted_pod_starts_with_no_init_container_and_before_its_address_is_reported() {
     let team = team!();
@@ -38,13 +48,7 @@ fn a_restricted_pod_starts_with_no_init_container_and_before_its_address_is_repo
         "matchConstraints": { "resourceRules": [rule], "namespaceSelector": only_here },
         "validations": [{ "expression": "!has(object.status.podIP)", "message": "held back" }],
     });
-    let binding = json!({ "policyName": name, "validationActions": ["Deny"] });
-    for (kind, spec) in [
-        ("ValidatingAdmissionPolicy", policy),
-        ("ValidatingAdmissionPolicyBinding", binding),
-    ] {
-        team.create(&json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": { "name": name }, "spec": spec }));
-    }
+    deny_by_policy(&team, name, policy);
     let unscheduled =
         json!({ "metadata": { "name": "probe" }, "spec": { "schedulerName": "none" } });
     team.create(&merged(pod.clone(), unscheduled));
@@ -130,13 +134,7 @@ fn an_install_turns_them_on_unless_a_policy_or_a_value_says_no() {
         "matchConstraints": { "resourceRules": [rule] },
         "validations": [{ "expression": "object.spec.?volumes.orValue([]).all(volume, !has(volume.image))" }],
     });
-    let binding = json!({ "policyName": "no-images", "validationActions": ["Deny"] });
-    for (kind, spec) in [
-        ("ValidatingAdmissionPolicy", policy),
-        ("ValidatingAdmissionPolicyBinding", binding),
-    ] {
-        team.create(&json!({ "apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": { "name": "no-images" }, "spec": spec }));
-    }
+    deny_by_policy(&team, "no-images", policy);
     team.wait_until("the policy to hold", || {
         (!turns_them_on("--dry-run")).then_some(())
     });

@@ -23,6 +23,9 @@ use crate::stand_ins::Queue;
 const PAGE_SIZE: u32 = 100;
 /// The webhook refuses a new key while replicas with the old one still answer, so a failed patch is tried again.
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
+/// A round of the stand-ins lists the namespace's pods. A pod changes several times as it starts, and the API server is
+/// busy with that just then, so the round waits.
+const PAUSE_BEFORE_A_ROUND: Duration = Duration::from_secs(2);
 
 pub async fn run(api: Client, cluster_key: PublicKey, stand_ins: Arc<Queue>) {
     loop {
@@ -55,7 +58,7 @@ async fn watch_until_retry(api: &Client, cluster_key: PublicKey, stand_ins: &Que
             }
         };
         if pod.annotations().contains_key(STAND_INS) {
-            stand_ins.add(pod.namespace().unwrap_or_default(), Duration::ZERO);
+            stand_ins.add(pod.namespace().unwrap_or_default(), PAUSE_BEFORE_A_ROUND);
         }
         failure_events::write_events(api, &pod).await;
         if let Err(error) = update_cluster_key(api, &pod, cluster_key).await {

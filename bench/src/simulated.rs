@@ -25,6 +25,7 @@ use cloudtaser_protocol::wire::{
 use cloudtaser_protocol::{PublicKey, Reason, Refusal, Secret, SecretKey, Selection};
 use cloudtaser_rig::kubernetes::CONTAINER;
 use cloudtaser_rig::process::tethered;
+use rustix::process::{Pid, setpriority_process};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -39,6 +40,7 @@ const FIRST_CONNECTIONS_AT_ONCE: usize = 8;
 static HANDSHAKES_WITH_A_BROKER: Semaphore = Semaphore::const_new(8);
 /// As a wrapper's for a silent connection.
 const SET_UP_TIMEOUT: Duration = Duration::from_secs(25);
+const LOWEST_PRIORITY: i32 = 19;
 
 /// Its watchers share one pod's token, and the ticket of one start.
 #[derive(Serialize, Deserialize)]
@@ -90,6 +92,13 @@ impl Process {
             anyhow::Ok(())
         });
         Ok(Self(child))
+    }
+
+    /// Real wrappers retry on their nodes' cores. Here their handshakes would take the API server's, which then answers
+    /// too late, so that they retry more.
+    pub fn yield_the_cores(&self) -> Result<()> {
+        let pid = Pid::from_child(&self.0);
+        Ok(setpriority_process(Some(pid), LOWEST_PRIORITY)?)
     }
 }
 

@@ -37,7 +37,7 @@ const WARM_UP: Duration = Duration::from_secs(30);
 /// These are spread over the window.
 const CHANGES: u32 = 100;
 const LONGEST_WAIT_FOR_A_CHANGE: Duration = Duration::from_secs(120);
-const LONGEST_WAIT_AT_THE_START: Duration = Duration::from_secs(1800);
+const LONGEST_WAIT_AT_THE_START: Duration = Duration::from_secs(3600);
 const LONGEST_WAIT_AFTER_A_LOSS: Duration = Duration::from_secs(900);
 /// A Port that refuses a watch, or a link that is dead, has shown within this time.
 const CALM: Duration = Duration::from_secs(15);
@@ -108,6 +108,7 @@ pub fn measure(cluster: &Cluster) -> Result<Vec<Figure>> {
     let spare = add_port(PORTS)?;
     wait_for_ports(&operators, PORTS + 1)
         .with_context(|| format!("the new Port has logged:\n{}", spare.log()))?;
+    processes.iter().try_for_each(Process::yield_the_cores)?;
     let killed = Instant::now();
     site.port.kill();
     watchers.listen_for(CALM);

@@ -23,7 +23,7 @@ use crate::report::Report;
 
 /// Measures the release programs beside their alternatives. It exits with 1 if a case could not be measured.
 #[derive(Parser)]
-#[command(override_usage = "scripts/bench [--json] [CASE]...")]
+#[command(version, override_usage = "scripts/bench [--json] [CASE]...")]
 struct Arguments {
     /// Print a list of objects with case, ours, baseline, unit, met and figures
     #[arg(long)]

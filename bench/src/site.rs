@@ -22,10 +22,9 @@ use serde_json::{Value, json};
 
 use crate::cluster::{ACCOUNT, Cluster, NAMESPACE, Pod};
 use crate::ocean::{Ocean, Weather};
-use crate::starts::App;
+use crate::starts::{App, VALUE};
 
 /// What each app must print as `PW`.
-pub const VALUE: &str = "delivered";
 const FOLDER: &str = "secret/data/bench";
 
 /// The two calls that a shell script would make.

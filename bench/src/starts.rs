@@ -13,7 +13,8 @@ use cloudtaser_protocol::launch::RETRYING;
 use cloudtaser_rig::PATIENCE;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::site::VALUE;
+/// What a static app prints once it has its secret.
+pub const VALUE: &str = "delivered";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum App {

@@ -67,7 +67,7 @@ pub struct Credentials {
     session_token: Option<Secret>,
 }
 
-pub struct Call {
+pub struct BackendRequest {
     method: Method,
     target: Target,
     pub query: Query,
@@ -109,7 +109,7 @@ impl Credentials {
     }
 }
 
-impl Call {
+impl BackendRequest {
     pub fn new(method: Method, target: &Target) -> Self {
         Self {
             method,
@@ -199,9 +199,9 @@ impl Backend {
         })
     }
 
-    pub async fn send(&self, call: Call) -> Result<Answer> {
+    pub async fn send(&self, request: BackendRequest) -> Result<Answer> {
         let progress = Arc::new(Notify::new());
-        let mut request = self.sign(call, progress.clone())?;
+        let mut request = self.sign(request, progress.clone())?;
         let has_body = matches!(*request.method(), Method::PUT | Method::POST);
         let connection = capture_connection(&mut request);
         let mut answering = self.client.request(request);
@@ -241,8 +241,8 @@ impl Backend {
     }
 
     /// A copy or a completion that takes long starts with a success, and can still end in an error.
-    pub async fn ask(&self, call: Call) -> Result<(HeaderMap, Element)> {
-        let answer = self.send(call).await?;
+    pub async fn ask(&self, request: BackendRequest) -> Result<(HeaderMap, Element)> {
+        let answer = self.send(request).await?;
         let document = answer
             .body
             .read_to_end(xml::MAX_BYTES)
@@ -266,14 +266,14 @@ impl Backend {
         Ok((answer.headers, document))
     }
 
-    fn sign(&self, call: Call, progress: Arc<Notify>) -> Result<Request<Body>> {
-        let Call {
+    fn sign(&self, request: BackendRequest, progress: Arc<Notify>) -> Result<Request<Body>> {
+        let BackendRequest {
             method,
             target,
             query,
             mut headers,
             body,
-        } = call;
+        } = request;
         let (length, payload_hash, body) = match body {
             Outgoing::Bytes(bytes) => {
                 if !bytes.is_empty() {

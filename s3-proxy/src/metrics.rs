@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use cloudtaser_monitoring::{Counters, Monitored, Scrape, labels};
+use cloudtaser_monitoring::{Counters, Scrape, labels};
 
-use crate::operations::Proxy;
+use crate::eu::data_keys::DataKeys;
 use crate::s3::error::{Error, NOT_AUTHENTIC};
 
 #[derive(Default)]
@@ -41,23 +41,13 @@ impl Metrics {
             tracing::debug!(?object, code = ?error.code, "refused a request");
         }
     }
-}
 
-impl Monitored for Proxy {
-    const PREFIX: &str = "cloudtaser_s3";
-
-    /// An outage of the Port hits every replica alike, and a client is better served by an error that names it.
-    fn is_ready(&self) -> bool {
-        true
-    }
-
-    fn measure(&self, scrape: &mut Scrape) {
-        let metrics = &self.metrics;
+    pub fn measure(&self, keys: &DataKeys, scrape: &mut Scrape) {
         let count = |counter: &AtomicU64| counter.load(Ordering::Relaxed);
-        scrape.add("requests", "Clients' requests", metrics.requests.clone());
+        scrape.add("requests", "Clients' requests", self.requests.clone());
         let bytes = [
-            ("encrypted", &metrics.encrypted),
-            ("decrypted", &metrics.decrypted),
+            ("encrypted", &self.encrypted),
+            ("decrypted", &self.decrypted),
         ];
         scrape.counter(
             "bytes",
@@ -67,13 +57,13 @@ impl Monitored for Proxy {
         scrape.counter(
             "refused_objects",
             "Reads of an object that is altered, not encrypted or under an unusable key",
-            [(labels([]), count(&metrics.refused_objects))],
+            [(labels([]), count(&self.refused_objects))],
         );
-        let grants = self.keys.grants().iter();
+        let granted_keys = keys.granted_keys().iter();
         scrape.gauge(
             "key_usable",
             "Whether the Port has confirmed the grant lately",
-            grants.map(|grant| (labels([("key", &grant.path)]), grant.is_usable())),
+            granted_keys.map(|key| (labels([("key", &key.path)]), key.is_usable())),
         );
     }
 }

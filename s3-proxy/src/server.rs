@@ -169,12 +169,16 @@ impl Server {
     async fn serve_socket(self: Arc<Self>, socket: TcpStream, watcher: Watcher) -> Option<()> {
         SockRef::from(&socket)
             .set_tcp_user_timeout(Some(STALL_TIMEOUT))
+            .inspect_err(
+                |error| tracing::debug!(%error, "cannot limit how long a client may stall"),
+            )
             .ok()?;
         let Some(tls) = self.tls.as_ref().map(Followed::get) else {
             return self.serve_connection(socket, watcher).await;
         };
         let handshake = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(tls).accept(socket))
             .await
+            .inspect_err(|_| tracing::debug!("a client's handshake took too long"))
             .ok()?;
         let stream = handshake
             .inspect_err(|error| tracing::debug!(%error, "a client's handshake failed"))
@@ -182,6 +186,8 @@ impl Server {
         self.serve_connection(stream, watcher).await
     }
 
+    /// This is not `lib/net`'s, whose router goes by the path. S3 names an operation in the query and the headers, and a
+    /// stop has to wait for the transfers under way.
     async fn serve_connection(
         self: Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
@@ -237,10 +243,13 @@ impl Server {
             );
         }
         match self.admit(&mut head, body) {
-            Ok((operation, payload)) => (
-                format!("{operation:?}"),
-                operation.run(&self.proxy, &head, payload).await,
-            ),
+            Ok((operation, payload)) => {
+                tracing::debug!(?operation, bucket = ?head.target.bucket, "carrying out a request");
+                (
+                    format!("{operation:?}"),
+                    operation.run(&self.proxy, &head, payload).await,
+                )
+            }
             Err(error) => (REFUSED.into(), Err(error)),
         }
     }

@@ -1,5 +1,6 @@
 """Clients for the proxy and for its backend, from the variables that `scripts/demo --s3` sets too."""
 
+import json
 import os
 import random
 import uuid
@@ -23,6 +24,24 @@ backend = client(
     aws_access_key_id=os.environ["BACKEND_ACCESS_KEY"],
     aws_secret_access_key=os.environ["BACKEND_SECRET_KEY"],
 )
+
+
+def backend_credentials_without(*actions):
+    """Temporary credentials from MinIO, in JSON as the store holds them."""
+    sts = boto3.client(
+        "sts",
+        endpoint_url=os.environ["BACKEND_URL"],
+        aws_access_key_id=os.environ["BACKEND_ACCESS_KEY"],
+        aws_secret_access_key=os.environ["BACKEND_SECRET_KEY"],
+    )
+    statements = [
+        {"Effect": effect, "Action": names, "Resource": "arn:aws:s3:::*"}
+        for effect, names in [("Allow", ["s3:*"]), ("Deny", actions)]
+    ]
+    policy = json.dumps({"Version": "2012-10-17", "Statement": statements})
+    given = sts.assume_role(RoleArn="arn:aws:iam::0:role/unused", RoleSessionName="test", Policy=policy)["Credentials"]
+    names = {"access_key": "AccessKeyId", "secret_key": "SecretAccessKey", "session_token": "SessionToken"}
+    return json.dumps({field: given[name] for field, name in names.items()})
 
 
 def new_bucket(s3=proxy):

@@ -12,6 +12,7 @@ use cloudtaser_host::note;
 use cloudtaser_protocol::launch::FAILED;
 
 #[derive(Parser)]
+#[command(version)]
 enum Command {
     /// Deliver a secret to COMMAND through real parts on loopback
     #[command(override_usage = "scripts/demo [--secrets FILE.json] [-- COMMAND...]")]

@@ -5,9 +5,9 @@
 //! file, which it cannot while the loop device is open. A hold is a loop device of ours on top of that one. So it lasts
 //! through the plugin's death, and not through a reboot. No data passes through either.
 
-use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::Result;
 
@@ -69,16 +69,14 @@ pub fn attachment_of(
 
 /// Returns nothing until the kubelet has got that far. It links each disk into its pod's folder, under its driver's kind.
 pub fn disk_of(kubelet_folder: &Path, pod_uid: &str, persistent_volume: &str) -> Option<Device> {
-    let kinds = fs::read_dir(
-        kubelet_folder
-            .join("pods")
-            .join(pod_uid)
-            .join("volumeDevices"),
-    )
-    .ok()?;
+    let folder = kubelet_folder
+        .join("pods")
+        .join(pod_uid)
+        .join("volumeDevices");
+    let kinds = if_there(&folder, fs::read_dir)?;
     let link = kinds
         .flatten()
-        .find_map(|kind| fs::read_link(kind.path().join(persistent_volume)).ok())?;
+        .find_map(|kind| if_there(&kind.path().join(persistent_volume), fs::read_link))?;
     device_at(&under_plugins(kubelet_folder, &link).unwrap_or(link))
 }
 
@@ -140,8 +138,19 @@ fn under_plugins(kubelet_folder: &Path, path: &Path) -> Option<PathBuf> {
 }
 
 fn device_at(path: &Path) -> Option<Device> {
-    let metadata = fs::metadata(path)
-        .ok()
-        .filter(|metadata| metadata.file_type().is_block_device())?;
+    let metadata =
+        if_there(path, fs::metadata).filter(|metadata| metadata.file_type().is_block_device())?;
     Some(Device::from_number(metadata.rdev()))
+}
+
+/// The kubelet makes and removes its files at any time, so only another error is logged.
+fn if_there<'a, T>(path: &'a Path, read: fn(&'a Path) -> io::Result<T>) -> Option<T> {
+    match read(path) {
+        Ok(found) => Some(found),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+        Err(error) => {
+            tracing::debug!(?path, %error, "cannot read a file of the kubelet's");
+            None
+        }
+    }
 }

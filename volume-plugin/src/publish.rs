@@ -31,8 +31,7 @@ struct Publishing<'a> {
     disk: Device,
 }
 
-/// The Port's answer.
-struct Leave {
+struct PortAnswer {
     action: Action,
     token: Token,
     key: Secret,
@@ -99,22 +98,22 @@ impl Publishing<'_> {
         let shared_mapping = release::close_unless_mounted(disk)?;
 
         let mut content = luks::inspect(disk)?;
-        let mut leave = self.ask(&content)?;
-        if leave.action != Action::Open {
+        let mut answer = self.ask(&content)?;
+        if answer.action != Action::Open {
             ensure!(
                 shared_mapping.is_none(),
                 "its header cannot be written while another pod has it mounted. Stop that pod"
             );
-            self.write_header(content, leave)?;
+            self.write_header(content, answer)?;
             // So the header is read back, and the EU notes that the volume may hold data before it does.
             content = luks::inspect(disk)?;
-            leave = self.ask(&content)?;
+            answer = self.ask(&content)?;
         }
-        let (Content::Header(header), Action::Open) = (content, leave.action) else {
+        let (Content::Header(header), Action::Open) = (content, answer.action) else {
             bail!("the disk does not show the header that was just written. Check the disk");
         };
         ensure!(
-            header.token.volume == leave.token.volume && header.takes(&leave.key)?,
+            header.token.volume == answer.token.volume && header.takes(&answer.key)?,
             "its header's key slot is damaged or altered, and nothing was written. On the EU side, see: cloudtaser-cli source volumes restore-header --help"
         );
         if self.claim.origin() != Origin::Opened {
@@ -126,13 +125,13 @@ impl Publishing<'_> {
                 .describe_claim(opened, &ask_limit())
                 .map_err(in_words)?;
         }
-        if header.token != leave.token {
-            self.take_rewrapped_key(&leave.token);
+        if header.token != answer.token {
+            self.take_rewrapped_key(&answer.token);
         }
 
         let mapping = match shared_mapping {
             Some(mapping) => mapping,
-            None => header.open(disk, &leave.key)?,
+            None => header.open(disk, &answer.key)?,
         };
         mounts::mount(mapping, filesystem::kind_on(mapping)?, &mount.target.path)?;
         tracing::info!(claim = self.claim.name, volume = %header.token.volume, pod_uid = mount.target.pod_uid, "mounted a volume");
@@ -144,7 +143,11 @@ impl Publishing<'_> {
     }
 
     /// A new volume's header goes onto the disk last, so one that has a header is complete.
-    fn write_header(&self, content: Content, Leave { action, token, key }: Leave) -> Result<()> {
+    fn write_header(
+        &self,
+        content: Content,
+        PortAnswer { action, token, key }: PortAnswer,
+    ) -> Result<()> {
         let is_blank = matches!(content, Content::Blank);
         drop(content);
         let header = Header::new(token, &key)?;
@@ -180,7 +183,7 @@ impl Publishing<'_> {
         }
     }
 
-    fn ask(&self, content: &Content) -> Result<Leave> {
+    fn ask(&self, content: &Content) -> Result<PortAnswer> {
         let mut report = DiskReport::default();
         match content {
             Content::Blank => report.set_content(Reported::Blank),
@@ -203,7 +206,7 @@ impl Publishing<'_> {
             }
             (Err(error), _) => return Err(in_words(error)),
         };
-        Ok(Leave {
+        Ok(PortAnswer {
             action: Action::try_from(reply.action)
                 .context("the Port's answer is of a later release")?,
             token: Token {

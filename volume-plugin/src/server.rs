@@ -9,15 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cloudtaser_host::files;
 use cloudtaser_protocol::volume::DRIVER;
-use hyper::body::Incoming;
 use hyper::server::conn::http2;
-use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
 use tokio::net::UnixListener;
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
+use tonic::service::Routes;
 use tonic::{Request, Response, Status};
-use tower_service::Service;
 
 use self::csi::node_server::NodeServer;
 use self::registration::registration_server::RegistrationServer;
@@ -86,9 +85,11 @@ impl Socket {
     }
 }
 
-/// It never returns.
+/// It never returns. The accept loop is ours, since tonic's server has no limit on connections.
 pub async fn serve(socket: &Socket, node: &Arc<Node>) {
     let plugin = Arc::new(Plugin(node.clone()));
+    let routes = Routes::new(RegistrationServer::from_arc(plugin.clone()))
+        .add_service(NodeServer::from_arc(plugin));
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = connections.clone().acquire_owned().await {
         let stream = match socket.listener.accept().await {
@@ -99,18 +100,11 @@ pub async fn serve(socket: &Socket, node: &Arc<Node>) {
                 continue;
             }
         };
-        let plugin = plugin.clone();
-        let route = service_fn(move |request: hyper::Request<Incoming>| {
-            if request.uri().path().starts_with("/pluginregistration.") {
-                RegistrationServer::from_arc(plugin.clone()).call(request)
-            } else {
-                NodeServer::from_arc(plugin.clone()).call(request)
-            }
-        });
+        let service = TowerToHyperService::new(routes.clone());
         tokio::spawn(async move {
             let _permit = permit;
             if let Err(error) = http2::Builder::new(TokioExecutor::new())
-                .serve_connection(TokioIo::new(stream), route)
+                .serve_connection(TokioIo::new(stream), service)
                 .await
             {
                 tracing::debug!(%error, "a connection of the kubelet's broke");

@@ -26,6 +26,12 @@ struct Attempt {
     retry_at: Option<Instant>,
 }
 
+impl Attempt {
+    fn is_due_again(&self, disk_bytes: u64, now: Instant) -> bool {
+        disk_bytes != self.disk_bytes || self.retry_at.is_some_and(|retry_at| now >= retry_at)
+    }
+}
+
 /// It never returns.
 pub async fn run(node: &Arc<Node>) {
     let attempts = Arc::new(Mutex::new(Attempts::new()));
@@ -46,17 +52,22 @@ fn look_at_all(node: &Node, attempts: &mut Attempts) -> Result<()> {
     held.retain(Attachment::is_held);
     let mut earlier = std::mem::take(attempts);
     for Attachment { pod_uid, disk, .. } in held {
-        let disk_bytes = disk.bytes().unwrap_or(0);
+        let disk_bytes = disk.bytes().unwrap_or_else(|error| {
+            tracing::debug!(pod_uid, error = ?format!("{error:#}"), "cannot read a disk's size");
+            0
+        });
         let key = (pod_uid, disk);
-        let is_current = |attempt: &Attempt| {
-            attempt.disk_bytes == disk_bytes
-                && attempt.retry_at.is_none_or(|at| Instant::now() < at)
-        };
-        if let Some(attempt) = earlier.remove(&key).filter(is_current) {
+        if let Some(attempt) = earlier.remove(&key)
+            && !attempt.is_due_again(disk_bytes, Instant::now())
+        {
             attempts.insert(key, attempt);
             continue;
         }
         let Ok(_turn) = node.turn_if_free(disk) else {
+            tracing::debug!(
+                pod_uid = key.0,
+                "a disk is being worked on, so its upkeep waits"
+            );
             continue;
         };
         let mut retry_at = None;
@@ -110,4 +121,28 @@ pub fn grow(disk: Device) -> Result<()> {
         tracing::info!(mount = mounted.path, bytes, "growing a volume");
     }
     filesystem::grow(mapping, &mounted.path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_is_looked_at_again_when_it_grows_or_a_failure_is_due_for_a_retry() {
+        let start = Instant::now();
+        let succeeded = Attempt {
+            disk_bytes: 1,
+            retry_at: None,
+        };
+        assert!(!succeeded.is_due_again(1, start + RETRY_AFTER));
+        assert!(succeeded.is_due_again(2, start));
+
+        let failed = Attempt {
+            disk_bytes: 1,
+            retry_at: Some(start + RETRY_AFTER),
+        };
+        assert!(!failed.is_due_again(1, start));
+        assert!(failed.is_due_again(1, start + RETRY_AFTER));
+        assert!(failed.is_due_again(2, start));
+    }
 }

@@ -141,7 +141,7 @@ async fn run_for_pods(port: &PodPort, mut host: Host, command: Command) -> Resul
 
 async fn run_here(host: Host, command: Command) -> Result<()> {
     match command {
-        Command::PortFiles => pod_port::print_public_files(&host),
+        Command::PortFiles => pod_port::print_public_files(&host.config),
         Command::Bootstrap(arguments) => bootstrap::run(&host, arguments).await,
         Command::Relay(command) => relay::run(&host, command).await,
         Command::Introduce(arguments) => introduce::run(&host, arguments).await,

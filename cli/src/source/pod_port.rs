@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,8 +19,6 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::core::ObjectList;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
-
-use super::host::Host;
 
 pub const DEFAULT_NAMESPACE: &str = "cloudtaser-port";
 const NAME: &str = "cloudtaser-port";
@@ -278,20 +276,19 @@ impl PodPort {
 }
 
 /// The hidden command `source port-files`, which runs in a pod. None of the files has a secret.
-pub fn print_public_files(host: &Host) -> Result<()> {
-    let config = host
-        .port_config()?
-        .context("this is not a pod of the Port")?;
+pub fn print_public_files(config_file: &Path) -> Result<()> {
+    ensure!(files::exists(config_file)?, "this is not a pod of the Port");
+    let config = PortConfig::load(config_file)?;
     let ca_file = config
         .store
         .ca_file
         .as_ref()
         .map(|file| config.resolve(file));
     let paths = [
-        Some(host.config.clone()),
+        Some(config_file.to_owned()),
         ca_file,
         Some(config.memory_file()),
-        Some(status::file(&host.config)),
+        Some(status::file(config_file)),
     ];
     let mut contents = BTreeMap::new();
     for (name, path) in COPIED_FILES.into_iter().zip(paths) {

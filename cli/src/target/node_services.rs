@@ -1,12 +1,12 @@
 //! Reads the node services' pods.
 
 use anyhow::{Context, Result};
+use cloudtaser_kube_api::pod::{container_statuses, last_termination};
 use cloudtaser_kube_api::{list_in_pages, node_service};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ListParams;
 
 use super::cluster::{Cluster, Installation};
-use super::diagnose::start::{container_statuses, last_termination};
 
 /// Those that are not being deleted.
 pub async fn pods(cluster: &Cluster, installation: &Installation) -> Result<Vec<Pod>> {

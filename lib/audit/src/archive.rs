@@ -13,7 +13,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use jiff::Timestamp;
 
-use crate::layout::{FullFile, Owner, archive_folder, batch_folder, day_of, piece_name};
+use crate::layout::{FullFile, PieceGroup, archive_folder, batch_folder, day_of, piece_name};
 use crate::reader::read_whole_line;
 use crate::record::{Entry, Verdict};
 
@@ -65,28 +65,28 @@ fn split_into_pieces(file: &Path, folder: &Path) -> io::Result<()> {
 /// The lines that wait to be written.
 #[derive(Default)]
 struct PieceBuffer {
-    /// An owner stays in here after its lines are written, so that it still counts against its cluster's limit.
-    by_cluster: BTreeMap<String, BTreeMap<Owner, Vec<u8>>>,
+    /// A group stays in here after its lines are written, so that it still counts against its cluster's limit.
+    by_cluster: BTreeMap<String, BTreeMap<PieceGroup, Vec<u8>>>,
     bytes: usize,
 }
 
 impl PieceBuffer {
     fn add(&mut self, mut line: Vec<u8>) {
         self.bytes += line.len();
-        let (cluster, mut owner) = cluster_and_owner_of(&line);
+        let (cluster, mut group) = cluster_and_group_of(&line);
         let pieces = self.by_cluster.entry(cluster).or_default();
-        if pieces.len() >= MAX_PIECES_OF_A_CLUSTER && !pieces.contains_key(&owner) {
-            owner.namespace = NOBODY.into();
+        if pieces.len() >= MAX_PIECES_OF_A_CLUSTER && !pieces.contains_key(&group) {
+            group.namespace = NOBODY.into();
         }
-        pieces.entry(owner).or_default().append(&mut line);
+        pieces.entry(group).or_default().append(&mut line);
     }
 
     fn write_to(&mut self, folder: &Path) -> io::Result<()> {
         for (cluster, pieces) in &mut self.by_cluster {
-            for (owner, lines) in pieces {
+            for (group, lines) in pieces {
                 let lines = std::mem::take(lines);
                 if !lines.is_empty() {
-                    append_compressed(&folder.join(piece_name(cluster, owner)), &lines)?;
+                    append_compressed(&folder.join(piece_name(cluster, group)), &lines)?;
                 }
             }
         }
@@ -108,14 +108,14 @@ fn append_compressed(piece: &Path, lines: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn cluster_and_owner_of(line: &[u8]) -> (String, Owner) {
+fn cluster_and_group_of(line: &[u8]) -> (String, PieceGroup) {
     // A line that is no record is kept all the same.
     let Ok(entry) = serde_json::from_slice::<Entry>(line) else {
-        let owner = Owner {
+        let group = PieceGroup {
             namespace: NOBODY.into(),
             is_refused: false,
         };
-        return (NOBODY.into(), owner);
+        return (NOBODY.into(), group);
     };
     let record = &entry.record;
     let is_refused = matches!(entry.verdict, Verdict::Refused { .. });
@@ -127,11 +127,11 @@ fn cluster_and_owner_of(line: &[u8]) -> (String, Owner) {
     };
     let container = record.container.as_ref();
     let namespace = container.map(|container| container.namespace.as_str());
-    let owner = Owner {
+    let group = PieceGroup {
         namespace: safe_name(namespace),
         is_refused,
     };
-    (safe_name(cluster), owner)
+    (safe_name(cluster), group)
 }
 
 /// Names come from peers, so only a valid one goes into a file's name.

@@ -37,7 +37,7 @@ pub(crate) struct Batch {
 
 /// Whose records a piece holds, within one cluster.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Owner {
+pub(crate) struct PieceGroup {
     pub namespace: String,
     pub is_refused: bool,
 }
@@ -111,17 +111,17 @@ impl Batch {
     }
 }
 
-pub(crate) fn piece_name(cluster: &str, owner: &Owner) -> String {
-    let result = if owner.is_refused {
+pub(crate) fn piece_name(cluster: &str, group: &PieceGroup) -> String {
+    let result = if group.is_refused {
         "refused"
     } else {
         "allowed"
     };
-    format!("{cluster}.{}.{result}{PIECE_SUFFIX}", owner.namespace)
+    format!("{cluster}.{}.{result}{PIECE_SUFFIX}", group.namespace)
 }
 
-/// Returns the cluster and the owner that [`piece_name`] was given.
-pub(crate) fn parse_piece_name(piece: &Path) -> Option<(String, Owner)> {
+/// Returns the cluster and the group that [`piece_name`] was given.
+pub(crate) fn parse_piece_name(piece: &Path) -> Option<(String, PieceGroup)> {
     let name = piece.file_name()?.to_string_lossy();
     let mut parts = name.split('.');
     let cluster = parts.next()?.to_owned();
@@ -129,7 +129,7 @@ pub(crate) fn parse_piece_name(piece: &Path) -> Option<(String, Owner)> {
     let is_refused = parts.next()? == "refused";
     Some((
         cluster,
-        Owner {
+        PieceGroup {
             namespace,
             is_refused,
         },

@@ -9,7 +9,7 @@ use cloudtaser_protocol::SecretKey;
 use jiff::civil::Date;
 
 use crate::deletions;
-use crate::layout::{Owner, batches, parse_piece_name, pieces_in};
+use crate::layout::{PieceGroup, batches, parse_piece_name, pieces_in};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Retention {
@@ -35,9 +35,9 @@ struct Piece {
     age_in_days: i64,
 }
 
-/// One cluster's pieces. Each owner's list has the oldest first.
+/// One cluster's pieces. Each group's list has the oldest first.
 #[derive(Default)]
-struct ClusterPieces(BTreeMap<Owner, Vec<Piece>>);
+struct ClusterPieces(BTreeMap<PieceGroup, Vec<Piece>>);
 
 impl Retention {
     /// Returns what each cluster takes afterwards.
@@ -83,7 +83,7 @@ impl Retention {
             }
             keeps_an_earlier_batch = true;
             for file in pieces_in(&batch.folder)? {
-                let Some((cluster, owner)) = parse_piece_name(&file) else {
+                let Some((cluster, group)) = parse_piece_name(&file) else {
                     continue;
                 };
                 let piece = Piece {
@@ -91,7 +91,7 @@ impl Retention {
                     file,
                     age_in_days,
                 };
-                by_cluster.entry(cluster).or_default().add(owner, piece);
+                by_cluster.entry(cluster).or_default().add(group, piece);
             }
         }
         Ok(by_cluster)
@@ -99,8 +99,8 @@ impl Retention {
 }
 
 impl ClusterPieces {
-    fn add(&mut self, owner: Owner, piece: Piece) {
-        self.0.entry(owner).or_default().push(piece);
+    fn add(&mut self, group: PieceGroup, piece: Piece) {
+        self.0.entry(group).or_default().push(piece);
     }
 
     fn bytes(&self) -> u64 {
@@ -108,7 +108,7 @@ impl ClusterPieces {
     }
 
     fn bytes_of_refusals(&self) -> u64 {
-        let refused = self.0.iter().filter(|(owner, _)| owner.is_refused);
+        let refused = self.0.iter().filter(|(group, _)| group.is_refused);
         total_bytes(refused.flat_map(|(_, pieces)| pieces))
     }
 
@@ -121,7 +121,7 @@ impl ClusterPieces {
 
     fn largest_namespace(&self) -> String {
         match self.0.iter().max_by_key(|(_, pieces)| total_bytes(*pieces)) {
-            Some((owner, _)) => owner.namespace.clone(),
+            Some((group, _)) => group.namespace.clone(),
             None => String::new(),
         }
     }
@@ -137,7 +137,7 @@ impl ClusterPieces {
         Ok(())
     }
 
-    /// The owner with the most loses its oldest piece. Anyone can cause refusals, so those go first, down to a quarter
+    /// The group with the most loses its oldest piece. Anyone can cause refusals, so those go first, down to a quarter
     /// of the room.
     fn take_next_to_delete(&mut self, room: u64) -> Option<Piece> {
         if self.bytes() <= room {
@@ -147,7 +147,7 @@ impl ClusterPieces {
         let (_, pieces) = self
             .0
             .iter_mut()
-            .filter(|(owner, _)| owner.is_refused || !only_refusals)
+            .filter(|(group, _)| group.is_refused || !only_refusals)
             .max_by_key(|(_, pieces)| total_bytes(pieces.iter()))?;
         // The candidates take some room, so the largest of them has a piece.
         Some(pieces.remove(0))
@@ -169,7 +169,7 @@ mod tests {
             [("busy", false, 9), ("flood", true, 4), ("quiet", false, 1)]
         {
             for number in 0..count {
-                let owner = Owner {
+                let group = PieceGroup {
                     namespace: namespace.into(),
                     is_refused,
                 };
@@ -178,7 +178,7 @@ mod tests {
                     bytes: 10,
                     age_in_days: 0,
                 };
-                pieces.add(owner, piece);
+                pieces.add(group, piece);
             }
         }
         let deleted = std::iter::from_fn(|| pieces.take_next_to_delete(100));

@@ -1,7 +1,9 @@
 //! What admission, the broker and the CLI must read alike in a pod.
 
 use cloudtaser_protocol::launch::{SETTING_PREFIX, WAIT_FOR_APP, WRAPPER_PATH};
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition, PodSpec, Probe};
+use k8s_openapi::api::core::v1::{
+    Container, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodSpec, Probe,
+};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use k8s_openapi::jiff::Timestamp;
 
@@ -18,6 +20,21 @@ pub fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
         .iter()
         .flatten()
         .chain(&spec.containers)
+}
+
+/// Those of init containers come first.
+pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = pod
+        .status
+        .iter()
+        .flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
+    lists.flatten().flatten()
+}
+
+/// How the container's present run has ended or, failing that, the one before it.
+pub fn last_termination(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
+    let mut states = status.state.iter().chain(&status.last_state);
+    states.find_map(|state| state.terminated.as_ref())
 }
 
 /// The policy `None` counts as no, because the pod's own settings may or may not lead to the cluster's DNS.

@@ -1,5 +1,7 @@
 //! `CloudTaserSecret`, which is called a stand-in. Its doc comments are what `kubectl explain` shows.
 
+mod pull_secret;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use cloudtaser_docker_config::SECRET_TYPE;
@@ -20,7 +22,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::annotations::STAND_INS;
 use crate::certificate::CertificateSpec;
-use crate::pulls;
 
 /// New pods get its keys, and no workload is being refused.
 pub const READY: &str = "Ready";
@@ -194,7 +195,7 @@ impl StandInSpec {
             }
         }
         let (rotation, rotation_signal) = self.check_rotation()?;
-        let pull = pulls::source_of(self, path.as_ref(), &entries)?;
+        let pull = pull_secret::source_of(self, path.as_ref(), &entries)?;
         let whole = Source {
             stand_in: name.into(),
             allow_in_arguments: self.check_allowed_keys(path.is_some(), &entries)?,

@@ -1,8 +1,7 @@
 //! All that it takes, beside the store, to get an object's keys.
 
 use crate::FormatError;
-use crate::sizes::FIXED_ROOM;
-use crate::trailer::END_BYTES;
+use crate::sizes::{END_BYTES, FIXED_ROOM};
 
 const VERSION: u8 = 1;
 

@@ -10,6 +10,10 @@ pub const MAX_PARTS: u16 = 10_000;
 pub const MAX_OBJECT_BYTES: u64 = MAX_PARTS as u64 * (5 << 30);
 /// For a part's entry in the trailer, and the overhead of its short last frame.
 const ROOM_OF_A_PART: u64 = 64;
+pub(crate) const MAC_BYTES: usize = 32;
+pub(crate) const MAGIC_BYTES: usize = 4;
+/// The trailer's end: two counts, the MAC and the magic.
+pub(crate) const END_BYTES: usize = 2 + 2 + MAC_BYTES + MAGIC_BYTES;
 /// For the envelope and the trailer's end.
 pub(crate) const FIXED_ROOM: u64 = 512;
 
@@ -39,7 +43,8 @@ pub fn true_part_size(stored: u64) -> Option<u64> {
 
 /// Both functions only ever rise.
 fn invert(function: fn(u64) -> u64, stored: u64) -> Option<u64> {
-    let (mut low, mut high) = (0, stored.min(MAX_OBJECT_BYTES));
+    let mut low = 0;
+    let mut high = stored.min(MAX_OBJECT_BYTES);
     while low < high {
         let middle = low.midpoint(high);
         if function(middle) < stored {

@@ -7,13 +7,11 @@
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::hmac;
 
-use crate::sizes::stored_size;
+use crate::sizes::{END_BYTES, MAC_BYTES, MAGIC_BYTES, stored_size};
 use crate::{FormatError, Layout, ObjectKeys, Part};
 
-const MAGIC: &[u8] = b"CTS3";
-const MAC_BYTES: usize = 32;
+const MAGIC: &[u8; MAGIC_BYTES] = b"CTS3";
 const ENTRY_BYTES: usize = 10;
-pub(crate) const END_BYTES: usize = 2 + 2 + MAC_BYTES + MAGIC.len();
 
 impl Layout {
     pub fn trailer(&self, keys: &ObjectKeys) -> Result<Vec<u8>, FormatError> {
@@ -49,7 +47,7 @@ impl Layout {
 }
 
 fn claimed_parts(tail: &[u8]) -> Option<Vec<Part>> {
-    let (rest, _mac_and_magic) = tail.split_last_chunk::<{ MAC_BYTES + MAGIC.len() }>()?;
+    let (rest, _mac_and_magic) = tail.split_last_chunk::<{ MAC_BYTES + MAGIC_BYTES }>()?;
     let (rest, count) = rest.split_last_chunk()?;
     let (rest, envelope_length) = rest.split_last_chunk()?;
     let end = rest

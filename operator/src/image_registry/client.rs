@@ -91,7 +91,7 @@ fn parse_private_ca(pem: &str) -> anyhow::Result<Vec<Certificate>> {
     }
 }
 
-pub struct Document {
+pub struct Downloaded {
     pub bytes: Vec<u8>,
     /// The digest of `bytes`, as computed here.
     pub digest: String,
@@ -138,7 +138,7 @@ impl<'a> Repository<'a> {
     }
 
     /// The manifest or index that the image's name leads to. If the name has a digest, the reply must match it.
-    pub async fn named_manifest(&mut self) -> Result<Document, LookupError> {
+    pub async fn named_manifest(&mut self) -> Result<Downloaded, LookupError> {
         let path = format!("manifests/{}", self.name.reference());
         let document = self.download(&path).await?;
         if let Some(digest) = &self.name.digest {
@@ -169,9 +169,9 @@ impl<'a> Repository<'a> {
         Ok(document.bytes)
     }
 
-    async fn download(&mut self, path: &str) -> Result<Document, LookupError> {
+    async fn download(&mut self, path: &str) -> Result<Downloaded, LookupError> {
         let response = self.request(Method::GET, path).await?;
-        Ok(Document::new(self.read_body(response).await?))
+        Ok(Downloaded::new(self.read_body(response).await?))
     }
 
     /// Sends no credential until the image registry asks for one, and answers only its first challenge.
@@ -268,7 +268,7 @@ impl<'a> Repository<'a> {
     }
 }
 
-impl Document {
+impl Downloaded {
     fn new(bytes: Vec<u8>) -> Self {
         let hash = aws_lc_rs::digest::digest(&SHA256, &bytes);
         let digest = format!("sha256:{}", HEXLOWER.encode(hash.as_ref()));
@@ -341,8 +341,8 @@ mod tests {
     #[test]
     fn a_document_must_match_its_digest() {
         let of_nothing = "sha256:e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855";
-        assert!(Document::new(Vec::new()).verify(of_nothing).is_ok());
-        assert!(Document::new(b"{}".into()).verify(of_nothing).is_err());
+        assert!(Downloaded::new(Vec::new()).verify(of_nothing).is_ok());
+        assert!(Downloaded::new(b"{}".into()).verify(of_nothing).is_err());
     }
 
     #[test]

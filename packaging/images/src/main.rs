@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 /// Builds the images, pushes them, and prints the chart values that name them.
 #[derive(Parser)]
 #[command(
+    version,
     override_usage = "scripts/images [--tag TAG] [--native-only] REGISTRY/PREFIX [-- SKOPEO_OPTION...] > values.json"
 )]
 struct Arguments {

@@ -16,7 +16,7 @@ use super::handshake::PeerStream;
 use super::reply::send_refusal_and_close;
 use super::ticket_handler::{TicketHandler, TicketPurpose, TicketRequest};
 use crate::audit::AuditLog;
-use crate::callers::{Admission, Callers, Verified};
+use crate::callers::{CallerCheck, Callers, Verified};
 use crate::limits::{PEER_TIMEOUT, StreamLimits};
 use crate::signing_keys::SigningKeys;
 use crate::subscriptions::RenewUntil;
@@ -48,7 +48,7 @@ impl WrapperHandler {
             }
         };
 
-        let Admission { verified, outcome } = self.callers.admit(&request, peer).await;
+        let CallerCheck { verified, outcome } = self.callers.admit(&request, peer).await;
         let record = record_of(&request, &verified);
         let admitted = match outcome {
             Ok(admitted) => admitted,

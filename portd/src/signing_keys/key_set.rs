@@ -109,8 +109,15 @@ fn identities_in(key_set: &str) -> BTreeSet<[Option<String>; IDENTIFYING_FIELDS.
 }
 
 fn parse_key(key: Value) -> Option<DecodingKey> {
-    let jwk = Jwk::deserialize(key).ok()?;
-    DecodingKey::from_jwk(&jwk).ok()
+    let Ok(jwk) = Jwk::deserialize(key) else {
+        tracing::debug!("a signing key is left out, since it is no JWK");
+        return None;
+    };
+    DecodingKey::from_jwk(&jwk)
+        .inspect_err(|_| {
+            tracing::debug!("a signing key is left out, since its numbers are unreadable")
+        })
+        .ok()
 }
 
 /// Text that is no key set has no keys.

@@ -34,22 +34,22 @@ const WITHDRAWALS: [Reason; 4] = [
 ];
 
 pub struct DataKeys {
-    for_new_objects: Arc<Grant>,
-    all: Vec<Arc<Grant>>,
+    for_new_objects: Arc<GrantedKey>,
+    all: Vec<Arc<GrantedKey>>,
 }
 
 /// This workload's use of one Transit key.
-pub struct Grant {
+pub struct GrantedKey {
     pub path: String,
     client: Arc<Client>,
     cache: Mutex<KeyCache>,
     requests: Semaphore,
 }
 
-/// An object's keys, with the grant that a transfer goes on checking.
+/// An object's keys, with their Transit key, whose grant a transfer goes on checking.
 pub struct Keys {
     pub object: ObjectKeys,
-    pub grant: Arc<Grant>,
+    pub granted_key: Arc<GrantedKey>,
 }
 
 impl DataKeys {
@@ -61,23 +61,23 @@ impl DataKeys {
     ) -> anyhow::Result<Self> {
         let mut all = Vec::new();
         for key in keys {
-            let grant = Arc::new(Grant {
+            let granted_key = Arc::new(GrantedKey {
                 path: key.to_string(),
                 client: client.clone(),
                 cache: Mutex::new(KeyCache::new(lifetime)),
                 requests: Semaphore::new(MAX_REQUESTS_TO_THE_PORT),
             });
-            while let Err(refusal) = grant.ask(KeyRequest::default()).await {
+            while let Err(refusal) = granted_key.ask(KeyRequest::default()).await {
                 anyhow::ensure!(refusal.retry, "cannot use {key}: {}", refusal.one_line());
                 tracing::warn!(%key, "retrying: {}", refusal.one_line());
             }
             tokio::spawn(
-                grant
+                granted_key
                     .clone()
                     .keep_confirming(lifetime / CHECKS_IN_A_LIFETIME),
             );
-            tokio::spawn(grant.clone().wipe_when_due());
-            all.push(grant);
+            tokio::spawn(granted_key.clone().wipe_when_due());
+            all.push(granted_key);
         }
         let for_new_objects = all
             .first()
@@ -89,15 +89,15 @@ impl DataKeys {
         })
     }
 
-    pub fn grants(&self) -> &[Arc<Grant>] {
+    pub fn granted_keys(&self) -> &[Arc<GrantedKey>] {
         &self.all
     }
 
     /// For every request, so that a workload which was cut off cannot delete or list either.
     pub async fn check_is_granted(&self) -> Result<()> {
-        let grant = &self.for_new_objects;
-        if !grant.is_usable() {
-            let asked = timeout(LONGEST_WAIT, grant.ask(KeyRequest::default())).await;
+        let granted_key = &self.for_new_objects;
+        if !granted_key.is_usable() {
+            let asked = timeout(LONGEST_WAIT, granted_key.ask(KeyRequest::default())).await;
             let answer = asked
                 .map_err(|_| Error::unavailable("The Port has not confirmed the grant in time."))?;
             answer.map_err(|refusal| error_for_client(&refusal))?;
@@ -106,9 +106,9 @@ impl DataKeys {
     }
 
     pub async fn for_a_new_object(&self, bucket: &str) -> Result<Keys> {
-        let grant = &self.for_new_objects;
+        let granted_key = &self.for_new_objects;
         let context = format!("{S3_CONTEXT_PREFIX}{bucket}");
-        let slot = grant
+        let slot = granted_key
             .cache
             .lock()
             .slot_for_writing(&context, Instant::now());
@@ -117,26 +117,26 @@ impl DataKeys {
             context: context.clone(),
             ..KeyRequest::default()
         };
-        let data_key = grant.fill(&slot, request).await?;
-        grant.cache.lock().note_for_reading(&context, &slot);
+        let data_key = granted_key.fill(&slot, request).await?;
+        granted_key.cache.lock().note_for_reading(&context, &slot);
         let envelope = Envelope {
             object_id: random_bytes(),
-            transit_key: grant.path.clone(),
+            transit_key: granted_key.path.clone(),
             context,
             wrapped_key: data_key.wrapped.clone(),
         };
         Ok(Keys {
             object: ObjectKeys::new(envelope, &data_key.key),
-            grant: grant.clone(),
+            granted_key: granted_key.clone(),
         })
     }
 
     /// The envelope is the provider's word so far, so it only chooses among the keys that the settings name.
     pub async fn for_stored(&self, envelope: &Envelope) -> Result<Keys> {
-        let Some(grant) = self
+        let Some(granted_key) = self
             .all
             .iter()
-            .find(|grant| grant.path == envelope.transit_key)
+            .find(|granted_key| granted_key.path == envelope.transit_key)
         else {
             let message = format!(
                 "The object is under {}, which is none of this proxy's keys.",
@@ -144,7 +144,7 @@ impl DataKeys {
             );
             return Err(Error::forbidden(NOT_AUTHENTIC, message));
         };
-        let slot = grant.cache.lock().slot_for_reading(
+        let slot = granted_key.cache.lock().slot_for_reading(
             &envelope.context,
             &envelope.wrapped_key,
             Instant::now(),
@@ -155,24 +155,28 @@ impl DataKeys {
             wrapped_key: envelope.wrapped_key.clone(),
             ..KeyRequest::default()
         };
-        let data_key = grant.fill(&slot, request).await?;
+        let data_key = granted_key.fill(&slot, request).await?;
         Ok(Keys {
             object: ObjectKeys::new(envelope.clone(), &data_key.key),
-            grant: grant.clone(),
+            granted_key: granted_key.clone(),
         })
     }
 
     /// Whether a new object would be under the same version of the same Transit key.
     pub fn is_current(&self, envelope: &Envelope) -> bool {
-        let grant = &self.for_new_objects;
-        envelope.transit_key == grant.path
-            && version_of(&envelope.wrapped_key) == Some(grant.latest_version())
+        let granted_key = &self.for_new_objects;
+        envelope.transit_key == granted_key.path
+            && version_of(&envelope.wrapped_key) == Some(granted_key.latest_version())
     }
 }
 
-impl Grant {
+impl GrantedKey {
     pub fn is_usable(&self) -> bool {
-        self.cache.lock().is_usable(Instant::now())
+        let now = Instant::now();
+        let mut cache = self.cache.lock();
+        // Keys that were once found expired must not come back with the next confirmation.
+        cache.wipe_if_expired(now);
+        cache.is_usable(now)
     }
 
     pub fn latest_version(&self) -> u32 {
@@ -223,7 +227,11 @@ impl Grant {
                 .as_ref()
                 .is_some_and(|refusal| refusal.is(Reason::KeyUnusable))
             {
-                self.cache.lock().withdraw();
+                tracing::debug!(
+                    key = self.path,
+                    "wiping data keys, since their Transit key is unusable"
+                );
+                self.cache.lock().wipe();
             }
             let reason = refusal.as_ref().map(Refusal::reason);
             match refusal {
@@ -242,7 +250,7 @@ impl Grant {
     async fn wipe_when_due(self: Arc<Self>) {
         loop {
             sleep(Duration::from_secs(5)).await;
-            self.is_usable();
+            self.cache.lock().wipe_if_expired(Instant::now());
         }
     }
 
@@ -256,7 +264,8 @@ impl Grant {
         let mut retry = new_retry(Pace::START);
         loop {
             let asked_at = Instant::now();
-            let (client, request) = (self.client.clone(), request.clone());
+            let client = self.client.clone();
+            let request = request.clone();
             let limit = WaitLimit {
                 deadline: Some(asked_at + LONGEST_WAIT),
                 canceller: None,
@@ -272,11 +281,13 @@ impl Grant {
                 Err(_) => return Err(Reason::Busy.refuse("the proxy is stopping", "")),
             };
             if WITHDRAWALS.contains(&refusal.reason()) {
-                self.cache.lock().withdraw();
+                tracing::debug!(key = self.path, reason = ?refusal.reason(), "wiping data keys, since their grant is withdrawn");
+                self.cache.lock().wipe();
             }
             if !refusal.retry || Instant::now() >= give_up_at {
                 return Err(refusal);
             }
+            tracing::debug!(key = self.path, reason = ?refusal.reason(), "asking the Port again");
             sleep(retry.pause_after(&refusal, Instant::now()).length).await;
         }
     }

@@ -42,18 +42,19 @@ impl KeyCache {
         }
     }
 
-    /// Once it is not, the keys are wiped.
-    pub fn is_usable(&mut self, now: Instant) -> bool {
-        if self
-            .confirmed_at
-            .is_some_and(|confirmed| now >= confirmed + self.lifetime)
-        {
-            self.withdraw();
-        }
-        self.confirmed_at.is_some()
+    pub fn is_usable(&self, now: Instant) -> bool {
+        self.confirmed_at
+            .is_some_and(|confirmed| now < confirmed + self.lifetime)
     }
 
-    pub fn withdraw(&mut self) {
+    pub fn wipe_if_expired(&mut self, now: Instant) {
+        if self.confirmed_at.is_some() && !self.is_usable(now) {
+            tracing::debug!("wiping data keys, since their grant was not confirmed in time");
+            self.wipe();
+        }
+    }
+
+    pub fn wipe(&mut self) {
         *self = Self::new(self.lifetime);
     }
 
@@ -89,14 +90,16 @@ impl KeyCache {
 
     /// So what this proxy has written reads without the Port.
     pub fn note_for_reading(&mut self, context: &str, slot: &Slot) {
-        if let Some(key) = slot.get().filter(|_| self.confirmed_at.is_some()) {
+        if self.confirmed_at.is_some()
+            && let Some(key) = slot.get()
+        {
             self.for_reading
                 .insert((context.into(), key.wrapped.clone()), slot.clone());
         }
     }
 
     fn make_room(&mut self, now: Instant) {
-        self.is_usable(now);
+        self.wipe_if_expired(now);
         if self.for_reading.len() >= MAX_KEYS {
             self.for_reading.retain(|_, _| fastrand::bool());
         }
@@ -141,6 +144,8 @@ mod tests {
         let mut cache = filled(start);
         cache.confirm(start + LIFETIME / 2, 1, 1);
         assert_eq!(has(&mut cache, start + LIFETIME), (true, true));
+        assert!(cache.is_usable(start + LIFETIME));
+        assert!(!cache.is_usable(start + LIFETIME * 3 / 2));
         assert_eq!(has(&mut cache, start + LIFETIME * 3 / 2), (false, false));
     }
 

@@ -110,6 +110,7 @@ impl Follower {
                             && let Ok(empty) = parse(&Fields::new())
                         {
                             *current.write() = Arc::new(empty);
+                            tracing::debug!(path = %self.path, "dropped the old value, since the path is withdrawn");
                         }
                         self.pause(&mut retry, &refusal);
                     }
@@ -138,6 +139,7 @@ impl Follower {
         {
             let refusal = as_refusal(error);
             if !refusal.retry || refusal.is(Reason::TicketDead) {
+                tracing::debug!(path = %self.path, "fetching again, since the wait has ended: {}", refusal.one_line());
                 return;
             }
             self.pause(&mut retry, &refusal);
@@ -164,6 +166,8 @@ impl Follower {
         let pause = retry.pause_after(refusal, Instant::now());
         if pause.is_new_reason {
             tracing::warn!(path = %self.path, "retrying: {}", refusal.one_line());
+        } else {
+            tracing::debug!(path = %self.path, reason = ?refusal.reason(), "retrying");
         }
         thread::sleep(pause.length);
     }

@@ -10,7 +10,7 @@ use hyper::{HeaderMap, Method};
 use super::plain::read_document;
 use super::uploads::{Upload, is_staged};
 use super::{Proxy, Reply};
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::eu::data_keys::Keys;
 use crate::s3::checksum::{self, Checksum};
 use crate::s3::error::{Error, Result};
@@ -151,8 +151,11 @@ fn check_as_announced<'a>(
             .zip(named)
             .map(|(value, named)| (value.as_str(), named.part.size)),
     );
-    let whole =
-        checksum::of_parts(algorithm, kind == "FULL_OBJECT", &parts).filter(|_| values.is_some());
+    let whole = if values.is_some() {
+        checksum::of_parts(algorithm, kind == "FULL_OBJECT", &parts)
+    } else {
+        None
+    };
     let whole = whole.map(|value| Checksum {
         algorithm: algorithm.into(),
         value,
@@ -180,20 +183,22 @@ async fn join(
 ) -> Result<(HeaderMap, Element)> {
     let layout = Layout::new(&Vec::from_iter(named.iter().map(|named| named.part)))?;
     let trailer = layout.trailer(&keys.object)?;
-    let call = upload.call(Method::PUT).parameter("partNumber", MAX_PARTS);
-    let call = match named.last().filter(|last| is_staged(last.part)) {
+    let request = upload
+        .request(Method::PUT)
+        .parameter("partNumber", MAX_PARTS);
+    let request = match named.last().filter(|last| is_staged(last.part)) {
         Some(last) => {
-            let read = Call::new(Method::GET, &upload.staged(last.part.number))
+            let read = BackendRequest::new(Method::GET, &upload.staged(last.part.number))
                 .header("if-match", &last.etag)?;
             let staged = proxy.backend.send(read).await?.body.into_stream();
-            call.stream(
+            request.stream(
                 last.stored_size + trailer.len() as u64,
                 staged.chain(of_bytes(trailer)).boxed(),
             )
         }
-        None => call.bytes(trailer),
+        None => request.bytes(trailer),
     };
-    let last = proxy.backend.send(call).await?;
+    let last = proxy.backend.send(request).await?;
 
     let mut list = Element::root("CompleteMultipartUpload");
     let mut add = |number: u16, etag: &str| {
@@ -211,7 +216,7 @@ async fn join(
         .backend
         .ask(
             upload
-                .call(Method::POST)
+                .request(Method::POST)
                 .headers(conditions)
                 .bytes(list.to_document()),
         )

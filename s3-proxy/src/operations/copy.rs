@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::get::{self, Found};
 use super::{Proxy, Reply, multipart, put, stored};
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::s3::error::{Error, Result};
 use crate::s3::etag;
 use crate::s3::headers::{self, Headers, METADATA_PREFIX, OF_CONTENT};
@@ -99,7 +99,7 @@ async fn copy_at_the_backend(
     if source.query.has("versionId") {
         name += &format!("?{}", source.query.canonical());
     }
-    let call = Call::new(Method::PUT, &head.target)
+    let request = BackendRequest::new(Method::PUT, &head.target)
         .headers(headers)
         .headers(headers::conditions(&head.headers, "")?)
         .header("x-amz-copy-source", name)?
@@ -112,7 +112,7 @@ async fn copy_at_the_backend(
             stored::HEADER,
             stored::seal(&description, &found.keys, &head.target)?,
         )?;
-    let (of_backend, mut result) = match proxy.backend.ask(call).await {
+    let (of_backend, mut result) = match proxy.backend.ask(request).await {
         Err(error)
             if error.status == StatusCode::PRECONDITION_FAILED
                 && headers::conditions(&head.headers, "")?.is_empty() =>
@@ -172,7 +172,7 @@ async fn tags_as_header(proxy: &Proxy, object: &Head, headers: &HeaderMap) -> Re
         let (_, tagging) = proxy
             .backend
             .ask(
-                Call::new(Method::GET, &object.target)
+                BackendRequest::new(Method::GET, &object.target)
                     .query(&object.query)
                     .parameter("tagging", ""),
             )

@@ -14,7 +14,7 @@ use hyper::{HeaderMap, Method, StatusCode};
 use super::buffers::Buffers;
 use super::opening::Opening;
 use super::{Proxy, Reply, stored};
-use crate::backend::{self, Answer, Call};
+use crate::backend::{self, Answer, BackendRequest};
 use crate::eu::data_keys::Keys;
 use crate::s3::checksum::Checksum;
 use crate::s3::error::{Error, Result};
@@ -64,7 +64,8 @@ pub async fn serve(proxy: &Proxy, head: &Head) -> Result<Reply> {
     headers.set("content-length", length.to_string())?;
     headers.set("accept-ranges", "bytes")?;
     // From here on a fault can only break the connection, so the log has to say why.
-    let (metrics, name) = (proxy.metrics.clone(), head.target.name());
+    let metrics = proxy.metrics.clone();
+    let name = head.target.name();
     let content = content.inspect_err(move |error| metrics.note_error(&name, error));
     Ok(Reply {
         status,
@@ -98,11 +99,12 @@ pub async fn find(
     method: Method,
     range: Option<Range<u64>>,
 ) -> Result<Found> {
-    let mut call = call_for(head, method.clone()).headers(headers::conditions(&head.headers, "")?);
+    let mut request =
+        request_for(head, method.clone()).headers(headers::conditions(&head.headers, "")?);
     if let Some(range) = range {
-        call = call.header("range", format!("bytes={}", spelt(&range)))?;
+        request = request.header("range", format!("bytes={}", spelt(&range)))?;
     }
-    let answer = match proxy.backend.send(call).await {
+    let answer = match proxy.backend.send(request).await {
         // The answer to a HEAD has no body, and so no code.
         Err(error) if method == Method::HEAD && error.status == StatusCode::NOT_FOUND => {
             return Err(Error {
@@ -266,7 +268,8 @@ pub async fn layout_in_trailer(
     let layout = match proxy.layouts.last_of(&head.target) {
         Some((id, layout)) if id == object_id => layout,
         _ => {
-            let (end, length) = (stored_size(size), longest_trailer(size));
+            let end = stored_size(size);
+            let length = longest_trailer(size);
             let answer = fetch_more(proxy, head, first, &(end - length..end)).await?;
             let tail = answer.body.read_to_end(length as usize).await?;
             let layout = Arc::new(Layout::from_tail(&tail, &keys.object)?);
@@ -289,10 +292,10 @@ async fn fetch_more(
     first: &HeaderMap,
     range: &Range<u64>,
 ) -> Result<Answer> {
-    let call = call_for(head, Method::GET)
+    let request = request_for(head, Method::GET)
         .header("range", format!("bytes={}", spelt(range)))?
         .header("if-match", first.text("etag").unwrap_or("*"))?;
-    let answer = proxy.backend.send(call).await?;
+    let answer = proxy.backend.send(request).await?;
     if extent_of(&answer)?.0 != *range {
         return Err(Error::unavailable(
             "The backend answered with another range.",
@@ -301,12 +304,12 @@ async fn fetch_more(
     Ok(answer)
 }
 
-fn call_for(head: &Head, method: Method) -> Call {
-    let mut call = Call::new(method, &head.target)
+fn request_for(head: &Head, method: Method) -> BackendRequest {
+    let mut request = BackendRequest::new(method, &head.target)
         .query(&head.query)
         .headers(headers::for_any_request(&head.headers));
-    call.query.remove("partNumber");
-    call
+    request.query.remove("partNumber");
+    request
 }
 
 /// The range that an answer has, and the size of the whole stored body.

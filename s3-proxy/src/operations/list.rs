@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cloudtaser_object_format::sizes::{MAX_PARTS, true_part_size, true_size};
 use jiff::Timestamp;
 
-use super::plain::call_for;
+use super::plain::request_for;
 use super::uploads::{Upload, is_truncated};
 use super::{Proxy, Reply};
 use crate::s3::error::Result;
@@ -32,10 +32,10 @@ const MARKERS: [(&str, &str); 4] = [
 
 /// A client that asks for one key takes an empty page for an empty bucket, so a page of hidden keys is passed over.
 pub async fn objects(proxy: &Proxy, head: &Head) -> Result<Reply> {
-    let mut call = call_for(head);
+    let mut request = request_for(head);
     let mut skipped = 0;
     loop {
-        let (headers, mut page) = proxy.backend.ask(call).await?;
+        let (headers, mut page) = proxy.backend.ask(request).await?;
         let is_encoded = page.get("EncodingType").as_deref() == Some("url");
         let last_key = page
             .all("Contents")
@@ -43,11 +43,14 @@ pub async fn objects(proxy: &Proxy, head: &Head) -> Result<Reply> {
             .and_then(|entry| entry.get("Key"));
         let listed = page.children.len();
         page.children
-            .retain(|entry| !is_hidden(proxy, entry, is_encoded));
+            .retain(|entry| !proxy.is_hidden_entry(entry, is_encoded));
         let has_hidden = page.children.len() < listed;
         // Without it, a client of the first kind of listing would go on from the last key that it sees.
         let is_first_kind = !head.query.has("list-type") && !head.query.has("versions");
-        if let Some(key) = last_key.filter(|_| has_hidden && is_first_kind && is_truncated(&page))
+        if has_hidden
+            && is_first_kind
+            && is_truncated(&page)
+            && let Some(key) = last_key
             && page
                 .get("NextMarker")
                 .is_none_or(|marker| marker.is_empty())
@@ -70,11 +73,11 @@ pub async fn objects(proxy: &Proxy, head: &Head) -> Result<Reply> {
             return Reply::xml(&headers, &page);
         }
         skipped += 1;
-        call = call_for(head);
+        request = request_for(head);
         for (element, parameter) in MARKERS {
             if let Some(marker) = page.get(element).filter(|marker| !marker.is_empty()) {
                 let is_a_key = is_encoded && matches!(parameter, "marker" | "key-marker");
-                call.query.set(
+                request.query.set(
                     parameter,
                     if is_a_key {
                         query::decode_form(&marker)?
@@ -88,7 +91,7 @@ pub async fn objects(proxy: &Proxy, head: &Head) -> Result<Reply> {
 }
 
 pub async fn uploads(proxy: &Proxy, head: &Head) -> Result<Reply> {
-    let (headers, page) = proxy.backend.ask(call_for(head)).await?;
+    let (headers, page) = proxy.backend.ask(request_for(head)).await?;
     Reply::xml(&headers, &page)
 }
 
@@ -136,17 +139,6 @@ pub async fn parts(proxy: &Proxy, head: &Head) -> Result<Reply> {
         page.children.push(part);
     }
     Reply::xml(&hyper::HeaderMap::new(), &page)
-}
-
-pub fn is_hidden(proxy: &Proxy, entry: &Element, is_encoded: bool) -> bool {
-    let Some(name) = entry.get("Key").or_else(|| entry.get("Prefix")) else {
-        return false;
-    };
-    if is_encoded {
-        query::decode_form(&name).is_ok_and(|name| proxy.is_hidden(&name))
-    } else {
-        proxy.is_hidden(&name)
-    }
 }
 
 /// An object that is not encrypted shows with its own size, unless an encrypted one could have that.

@@ -15,20 +15,24 @@ pub mod put;
 pub mod route;
 mod sealing;
 pub mod stored;
+mod sweep_schedule;
 pub mod uploads;
 
 use std::sync::Arc;
 
 use cloudtaser_client::Client;
+use cloudtaser_monitoring::{Monitored, Scrape};
 use hyper::{HeaderMap, StatusCode};
 
 use self::layouts::Layouts;
+use self::sweep_schedule::SweepSchedule;
 use crate::backend::{self, Backend, Body, Credentials};
 use crate::eu::data_keys::DataKeys;
 use crate::eu::secrets::Followed;
 use crate::metrics::Metrics;
 use crate::s3::error::{Error, Result};
 use crate::s3::headers::{self, Headers};
+use crate::s3::query;
 use crate::s3::request::Target;
 use crate::s3::xml::Element;
 use crate::settings::Settings;
@@ -40,7 +44,7 @@ pub struct Proxy {
     pub upload_prefix: String,
     former_buckets: Vec<String>,
     layouts: Layouts,
-    sweeps: uploads::Sweeps,
+    sweeps: SweepSchedule,
 }
 
 pub struct Reply {
@@ -61,12 +65,24 @@ impl Proxy {
             upload_prefix: settings.upload_prefix.clone(),
             former_buckets: settings.former_buckets.clone(),
             layouts: Layouts::default(),
-            sweeps: uploads::Sweeps::default(),
+            sweeps: SweepSchedule::default(),
         }))
     }
 
     pub fn is_hidden(&self, key: &str) -> bool {
         key.starts_with(&self.upload_prefix)
+    }
+
+    /// For an entry of a listing.
+    fn is_hidden_entry(&self, entry: &Element, is_encoded: bool) -> bool {
+        let Some(name) = entry.get("Key").or_else(|| entry.get("Prefix")) else {
+            return false;
+        };
+        if is_encoded {
+            query::decode_form(&name).is_ok_and(|name| self.is_hidden(&name))
+        } else {
+            self.is_hidden(&name)
+        }
     }
 
     fn check_not_hidden(&self, target: &Target) -> Result<()> {
@@ -77,6 +93,19 @@ impl Proxy {
             )));
         }
         Ok(())
+    }
+}
+
+impl Monitored for Proxy {
+    const PREFIX: &str = "cloudtaser_s3";
+
+    /// An outage of the Port hits every replica alike, and a client is better served by an error that names it.
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    fn measure(&self, scrape: &mut Scrape) {
+        self.metrics.measure(&self.keys, scrape);
     }
 }
 

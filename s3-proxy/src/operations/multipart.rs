@@ -6,11 +6,11 @@ use cloudtaser_object_format::sizes::MAX_PARTS;
 use cloudtaser_object_format::{Description, Part};
 use hyper::{HeaderMap, Method, StatusCode};
 
-use super::plain::call_for;
+use super::plain::request_for;
 use super::sealing::Sealing;
 use super::uploads::{self, Upload};
 use super::{Proxy, Reply, stored};
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::s3::checksum::Hasher;
 use crate::s3::error::{Error, Result};
 use crate::s3::headers::{self, Headers};
@@ -50,14 +50,14 @@ pub async fn create(proxy: &Proxy, head: &Head) -> Result<(Upload, HeaderMap)> {
         metadata: stored::metadata_in(&head.headers),
         ..Description::default()
     };
-    let call = Call::new(Method::POST, &head.target)
+    let request = BackendRequest::new(Method::POST, &head.target)
         .parameter("uploads", "")
         .headers(headers::for_a_new_object(&head.headers)?)
         .header(
             stored::HEADER,
             stored::seal(&description, &keys, &head.target)?,
         )?;
-    let (of_backend, result) = proxy.backend.ask(call).await?;
+    let (of_backend, result) = proxy.backend.ask(request).await?;
     let id = result
         .get("UploadId")
         .ok_or_else(|| Error::unavailable("The backend gave the upload no id."))?;
@@ -76,7 +76,7 @@ pub async fn create(proxy: &Proxy, head: &Head) -> Result<(Upload, HeaderMap)> {
         .write_record(proxy, &keys, checksum, &head.headers)
         .await
     {
-        if let Err(error) = proxy.backend.send(upload.call(Method::DELETE)).await {
+        if let Err(error) = proxy.backend.send(upload.request(Method::DELETE)).await {
             tracing::debug!("cannot abort an upload that has no record: {error}");
         }
         let message = format!(
@@ -102,15 +102,15 @@ pub async fn upload_part(proxy: &Proxy, head: &Head, payload: Payload) -> Result
     let upload = Upload::named_in(proxy, head);
     let recorded = upload.read_record(proxy).await?;
     let is_staged = uploads::is_staged(Part { number, size });
-    let call = if is_staged {
-        Call::new(Method::PUT, &upload.staged(number)).headers(recorded.for_staged_parts)
+    let request = if is_staged {
+        BackendRequest::new(Method::PUT, &upload.staged(number)).headers(recorded.for_staged_parts)
     } else {
-        call_for(head)
+        request_for(head)
     };
     let sealing = Sealing::new(proxy, &recorded.keys, number, size, payload.stream)?;
     let answer = proxy
         .backend
-        .send(sealing.into_body_of(call).await?)
+        .send(sealing.into_body_of(request).await?)
         .await?;
 
     let mut headers = headers::for_client(
@@ -130,7 +130,7 @@ pub async fn abort(proxy: &Proxy, head: &Head) -> Result<Reply> {
     if upload.id.is_empty() {
         return Err(Error::invalid_argument("The upload's id is empty."));
     }
-    let answer = proxy.backend.send(call_for(head)).await?;
+    let answer = proxy.backend.send(request_for(head)).await?;
     upload.clear(proxy).await;
     Ok(Reply::empty(
         answer.status,

@@ -44,15 +44,16 @@ impl Opening {
 
 impl Source for Opening {
     async fn next_piece(&mut self) -> Result<Option<Bytes>> {
-        let frame = self
-            .layout
-            .frame_at(self.wanted.start)
-            .filter(|_| !self.wanted.is_empty());
+        let frame = if self.wanted.is_empty() {
+            None
+        } else {
+            self.layout.frame_at(self.wanted.start)
+        };
         let Some(frame) = frame else {
             self.finish().await?;
             return Ok(None);
         };
-        self.keys.grant.check()?;
+        self.keys.granted_key.check()?;
         let length = (frame.stored.end - frame.stored.start) as usize;
         let stored = self
             .stored

@@ -3,7 +3,7 @@
 use hyper::Method;
 
 use super::{Proxy, Reply, uploads};
-use crate::backend::{self, Call};
+use crate::backend::{self, BackendRequest};
 use crate::s3::error::{Error, Result};
 use crate::s3::etag;
 use crate::s3::headers::{self, Headers};
@@ -45,9 +45,9 @@ pub async fn read_document(payload: Payload) -> Result<Option<Element>> {
 }
 
 pub async fn forward(proxy: &Proxy, head: &Head, payload: Payload) -> Result<Reply> {
-    let mut call = call_for(head).headers(head.headers.starting_with(&FOR_SETTINGS));
+    let mut request = request_for(head).headers(head.headers.starting_with(&FOR_SETTINGS));
     if head.method == Method::DELETE {
-        call = call.headers(headers::conditions(&head.headers, "")?);
+        request = request.headers(headers::conditions(&head.headers, "")?);
     }
     if head.method == Method::PUT
         && let Some(document) = read_document(payload).await?
@@ -55,9 +55,9 @@ pub async fn forward(proxy: &Proxy, head: &Head, payload: Payload) -> Result<Rep
         if !DOCUMENTS.contains(&document.name.as_str()) {
             return Err(Error::malformed_xml());
         }
-        call = call.bytes(document.to_document());
+        request = request.bytes(document.to_document());
     }
-    let answer = proxy.backend.send(call).await?;
+    let answer = proxy.backend.send(request).await?;
     let mut headers = headers::for_client(&answer.headers)?;
     headers.extend(answer.headers.starting_with(&["location"]));
     let body = answer.body.read_to_end(xml::MAX_BYTES).await?;
@@ -70,11 +70,15 @@ pub async fn forward(proxy: &Proxy, head: &Head, payload: Payload) -> Result<Rep
 
 /// S3 deletes a bucket that has unfinished uploads, so what we keep for them must not stand in the way.
 pub async fn delete_bucket(proxy: &Proxy, head: &Head) -> Result<Reply> {
-    let answer = match proxy.backend.send(call_for(head)).await {
+    let answer = match proxy.backend.send(request_for(head)).await {
         Err(error) if error.code == "BucketNotEmpty" => {
             match uploads::clear_if_nothing_else_is_left(proxy, &head.target).await {
-                Ok(true) => proxy.backend.send(call_for(head)).await?,
-                Ok(false) | Err(_) => return Err(error),
+                Ok(true) => proxy.backend.send(request_for(head)).await?,
+                Ok(false) => return Err(error),
+                Err(cause) => {
+                    tracing::debug!(code = ?cause.code, "cannot clear unfinished uploads out of a bucket");
+                    return Err(error);
+                }
             }
         }
         outcome => outcome?,
@@ -107,14 +111,14 @@ pub async fn delete_objects(proxy: &Proxy, head: &Head, payload: Payload) -> Res
     }
     let (headers, result) = proxy
         .backend
-        .ask(call_for(head).bytes(document.to_document()))
+        .ask(request_for(head).bytes(document.to_document()))
         .await?;
     Reply::xml(&headers, &result)
 }
 
 /// The same request, without its body and with few of its headers.
-pub fn call_for(head: &Head) -> Call {
-    Call::new(head.method.clone(), &head.target)
+pub fn request_for(head: &Head) -> BackendRequest {
+    BackendRequest::new(head.method.clone(), &head.target)
         .query(&head.query)
         .headers(headers::for_any_request(&head.headers))
 }

@@ -5,7 +5,7 @@ use hyper::{Method, StatusCode};
 
 use super::sealing::Sealing;
 use super::{Proxy, Reply, stored};
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::s3::error::Result;
 use crate::s3::headers;
 use crate::s3::payload::Payload;
@@ -24,7 +24,7 @@ pub async fn put_object(proxy: &Proxy, head: &Head, payload: Payload) -> Result<
         checksum: checksum.unwrap_or_default(),
         metadata: stored::metadata_in(&head.headers),
     };
-    let call = Call::new(Method::PUT, &head.target)
+    let request = BackendRequest::new(Method::PUT, &head.target)
         .headers(headers::for_a_new_object(&head.headers)?)
         .headers(headers::conditions(&head.headers, "")?)
         .header(
@@ -35,7 +35,7 @@ pub async fn put_object(proxy: &Proxy, head: &Head, payload: Payload) -> Result<
         .with_trailer(layout.trailer(&keys.object)?);
     let answer = proxy
         .backend
-        .send(sealing.into_body_of(call).await?)
+        .send(sealing.into_body_of(request).await?)
         .await?;
 
     let mut headers = headers::for_client(&answer.headers)?;

@@ -11,8 +11,8 @@ use cloudtaser_object_format::sizes::{FRAME_BYTES, stored_part_size};
 
 use super::Proxy;
 use super::buffers::Buffers;
-use crate::backend::Call;
-use crate::eu::data_keys::{Grant, Keys};
+use crate::backend::BackendRequest;
+use crate::eu::data_keys::{GrantedKey, Keys};
 use crate::metrics::Metrics;
 use crate::s3::error::{Error, Result};
 use crate::s3::stream::{ByteStream, Reader, Source};
@@ -23,7 +23,7 @@ pub struct Sealing {
     buffers: Buffers,
     left: u64,
     trailer: Option<Vec<u8>>,
-    grant: Arc<Grant>,
+    granted_key: Arc<GrantedKey>,
     metrics: Arc<Metrics>,
 }
 
@@ -41,7 +41,7 @@ impl Sealing {
             buffers: Buffers::default(),
             left: size,
             trailer: None,
-            grant: keys.grant.clone(),
+            granted_key: keys.granted_key.clone(),
             metrics: proxy.metrics.clone(),
         })
     }
@@ -54,12 +54,12 @@ impl Sealing {
     }
 
     /// One frame or none goes as a whole. An empty body would never be read otherwise, and so never checked.
-    pub async fn into_body_of(self, call: Call) -> Result<Call> {
+    pub async fn into_body_of(self, request: BackendRequest) -> Result<BackendRequest> {
         let length = stored_part_size(self.left) + self.trailer.as_ref().map_or(0, Vec::len) as u64;
         if self.left > FRAME_BYTES {
-            return Ok(call.stream(length, self.into_stream()));
+            return Ok(request.stream(length, self.into_stream()));
         }
-        Ok(call.bytes(
+        Ok(request.bytes(
             Reader::new(self.into_stream())
                 .read_to_end(length as usize)
                 .await?,
@@ -81,7 +81,7 @@ impl Source for Sealing {
             self.check_content_has_ended().await?;
             return Ok(self.trailer.take().map(Bytes::from));
         }
-        self.grant.check()?;
+        self.granted_key.check()?;
         let length = self.left.min(FRAME_BYTES);
         let content = self
             .content

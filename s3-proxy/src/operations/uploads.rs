@@ -8,20 +8,19 @@
 //! The trailer has to be the last part, and S3 lets nothing follow a part that is small or has the last number. So such a
 //! part is staged, encrypted, and joins the trailer at the completion.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use cloudtaser_object_format::sizes::{MAX_PARTS, MIN_PART_BYTES};
 use cloudtaser_object_format::{Description, FormatError, Header, Part};
 use cloudtaser_protocol::text::hex_digest;
 use hyper::{HeaderMap, Method, StatusCode};
 use jiff::{SignedDuration, Timestamp};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Proxy;
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::eu::data_keys::Keys;
 use crate::s3::error::{Error, Result};
 use crate::s3::headers::Headers;
@@ -32,9 +31,7 @@ const RECORD: &str = "record";
 const OF_ENCRYPTION: [&str; 1] = ["x-amz-server-side-encryption"];
 const RECORD_FORMAT: u32 = 1;
 const MAX_RECORD_BYTES: usize = 16 * 1024;
-const SWEEP_EVERY: Duration = Duration::from_secs(3600);
 const SWEEP_AFTER: SignedDuration = SignedDuration::from_hours(1);
-const MAX_BUCKETS_TO_SWEEP: usize = 1024;
 /// Of a thousand entries each. That is more than the parts of one upload.
 const MAX_PAGES: usize = 12;
 
@@ -62,10 +59,6 @@ pub struct Recorded {
     pub for_staged_parts: HeaderMap,
 }
 
-/// When each bucket was last swept.
-#[derive(Default)]
-pub struct Sweeps(Mutex<HashMap<String, Instant>>);
-
 pub fn is_staged(part: Part) -> bool {
     part.size < MIN_PART_BYTES || part.number == MAX_PARTS
 }
@@ -91,8 +84,8 @@ impl Upload {
         )
     }
 
-    pub fn call(&self, method: Method) -> Call {
-        Call::new(method, &self.target).parameter("uploadId", &self.id)
+    pub fn request(&self, method: Method) -> BackendRequest {
+        BackendRequest::new(method, &self.target).parameter("uploadId", &self.id)
     }
 
     pub fn staged(&self, number: u16) -> Target {
@@ -127,7 +120,7 @@ impl Upload {
         proxy
             .backend
             .send(
-                Call::new(Method::PUT, &self.record())
+                BackendRequest::new(Method::PUT, &self.record())
                     .headers(headers)
                     .bytes(json),
             )
@@ -168,22 +161,18 @@ impl Upload {
 
     /// Returns the backend's first page, with the parts of all pages.
     pub async fn parts_at_the_backend(&self, proxy: &Proxy) -> Result<Element> {
-        let (_, mut all) = proxy.backend.ask(self.call(Method::GET)).await?;
-        let next_of = |page: &Element| {
-            page.get("NextPartNumberMarker")
-                .filter(|_| is_truncated(page))
-        };
-        let mut next = next_of(&all);
+        let (_, mut all) = proxy.backend.ask(self.request(Method::GET)).await?;
+        let mut next = next_page_marker(&all, "NextPartNumberMarker");
         for _ in 1..MAX_PAGES {
             let Some(marker) = next else { break };
             let (_, page) = proxy
                 .backend
                 .ask(
-                    self.call(Method::GET)
+                    self.request(Method::GET)
                         .parameter("part-number-marker", marker),
                 )
                 .await?;
-            next = next_of(&page);
+            next = next_page_marker(&page, "NextPartNumberMarker");
             all.children.extend(page.all("Part").cloned());
         }
         Ok(all)
@@ -216,13 +205,12 @@ impl Upload {
 
 /// Clears up after the uploads that were ended past the proxy, as by a lifecycle rule.
 pub fn sweep_if_due(proxy: &Arc<Proxy>, target: &Target) {
-    let mut sweeps = proxy.sweeps.0.lock();
-    sweeps.retain(|_, swept| swept.elapsed() < SWEEP_EVERY);
-    if sweeps.len() >= MAX_BUCKETS_TO_SWEEP || sweeps.contains_key(&target.bucket) {
+    if !proxy.sweeps.begin_if_due(&target.bucket, Instant::now()) {
         return;
     }
-    sweeps.insert(target.bucket.clone(), Instant::now());
-    let (proxy, target) = (proxy.clone(), target.clone());
+    tracing::debug!(bucket = target.bucket, "sweeping abandoned uploads");
+    let proxy = proxy.clone();
+    let target = target.clone();
     tokio::spawn(async move {
         if let Err(error) = sweep(&proxy, &target).await {
             tracing::warn!(
@@ -255,14 +243,17 @@ async fn sweep(proxy: &Proxy, bucket: &Target) -> Result<()> {
             let upload = Upload::new(proxy, &bucket.with_key(record.key), &record.upload_id);
             proxy
                 .backend
-                .ask(upload.call(Method::GET).parameter("max-parts", 1))
+                .ask(upload.request(Method::GET).parameter("max-parts", 1))
                 .await
         };
-        if look_up
-            .await
-            .is_err_and(|error| error.code == "NoSuchUpload")
-        {
-            delete_all_under(proxy, bucket, folder).await?;
+        match look_up.await {
+            Ok(_) => {}
+            Err(error) if error.code == "NoSuchUpload" => {
+                delete_all_under(proxy, bucket, folder).await?
+            }
+            Err(error) => {
+                tracing::debug!(code = ?error.code, "cannot tell whether an upload has ended, so its record stays")
+            }
         }
     }
     Ok(())
@@ -271,7 +262,7 @@ async fn sweep(proxy: &Proxy, bucket: &Target) -> Result<()> {
 /// Returns whether it has cleared anything.
 pub async fn clear_if_nothing_else_is_left(proxy: &Proxy, bucket: &Target) -> Result<bool> {
     let listing = |name, value| {
-        Call::new(Method::GET, bucket)
+        BackendRequest::new(Method::GET, bucket)
             .parameter(name, value)
             .parameter("encoding-type", "url")
     };
@@ -290,7 +281,7 @@ pub async fn clear_if_nothing_else_is_left(proxy: &Proxy, bucket: &Target) -> Re
         && !is_truncated(&page)
         && entries
             .iter()
-            .all(|entry| super::list::is_hidden(proxy, entry, true));
+            .all(|entry| proxy.is_hidden_entry(entry, true));
     if has_only_ours {
         delete_all_under(proxy, bucket, &proxy.upload_prefix).await?;
     }
@@ -301,8 +292,20 @@ pub fn is_truncated(page: &Element) -> bool {
     page.get("IsTruncated").as_deref() == Some("true")
 }
 
+fn next_page_marker(page: &Element, name: &str) -> Option<String> {
+    if is_truncated(page) {
+        page.get(name)
+    } else {
+        None
+    }
+}
+
 async fn read_record_at(proxy: &Proxy, place: &Target) -> Result<Record> {
-    let answer = match proxy.backend.send(Call::new(Method::GET, place)).await {
+    let answer = match proxy
+        .backend
+        .send(BackendRequest::new(Method::GET, place))
+        .await
+    {
         Err(error) if error.code == "NoSuchKey" => {
             return Err(Error::new(
                 StatusCode::NOT_FOUND,
@@ -321,20 +324,17 @@ async fn read_record_at(proxy: &Proxy, place: &Target) -> Result<Record> {
 
 async fn list(proxy: &Proxy, in_bucket: &Target, prefix: &str) -> Result<Vec<Element>> {
     let first_page = || {
-        Call::new(Method::GET, &in_bucket.with_key(""))
+        BackendRequest::new(Method::GET, &in_bucket.with_key(""))
             .parameter("list-type", 2)
             .parameter("prefix", prefix)
     };
     let mut entries = Vec::new();
-    let mut call = first_page();
+    let mut request = first_page();
     for _ in 0..MAX_PAGES {
-        let (_, page) = proxy.backend.ask(call).await?;
+        let (_, page) = proxy.backend.ask(request).await?;
         entries.extend(page.all("Contents").cloned());
-        match page
-            .get("NextContinuationToken")
-            .filter(|_| is_truncated(&page))
-        {
-            Some(token) => call = first_page().parameter("continuation-token", token),
+        match next_page_marker(&page, "NextContinuationToken") {
+            Some(token) => request = first_page().parameter("continuation-token", token),
             None => break,
         }
     }
@@ -345,29 +345,38 @@ async fn list(proxy: &Proxy, in_bucket: &Target, prefix: &str) -> Result<Vec<Ele
 async fn delete_all_under(proxy: &Proxy, in_bucket: &Target, prefix: &str) -> Result<()> {
     let deletion_of = |entry: &Element| {
         let key = entry.get("Key").filter(|key| key.starts_with(prefix))?;
-        Some(Call::new(Method::DELETE, &in_bucket.with_key(key)))
+        Some(BackendRequest::new(
+            Method::DELETE,
+            &in_bucket.with_key(key),
+        ))
     };
     let by_version = async {
-        let listing = Call::new(Method::GET, &in_bucket.with_key(""))
+        let listing = BackendRequest::new(Method::GET, &in_bucket.with_key(""))
             .parameter("versions", "")
             .parameter("prefix", prefix);
         let (_, page) = proxy.backend.ask(listing).await?;
         for entry in page.all("Version").chain(page.all("DeleteMarker")) {
-            if let (Some(call), Some(version)) = (deletion_of(entry), entry.get("VersionId")) {
+            if let (Some(request), Some(version)) = (deletion_of(entry), entry.get("VersionId")) {
                 proxy
                     .backend
-                    .send(call.parameter("versionId", version))
+                    .send(request.parameter("versionId", version))
                     .await?;
             }
         }
         Ok::<_, Error>(page.name == "ListVersionsResult" && !is_truncated(&page))
     };
-    if by_version.await.is_ok_and(|is_done| is_done) {
-        return Ok(());
+    match by_version.await {
+        Ok(true) => return Ok(()),
+        Ok(false) => {
+            tracing::debug!("deleting by key, since the backend did not list every version")
+        }
+        Err(error) => {
+            tracing::debug!(code = ?error.code, "deleting by key, since deleting by version failed")
+        }
     }
     for entry in list(proxy, in_bucket, prefix).await? {
-        if let Some(call) = deletion_of(&entry) {
-            proxy.backend.send(call).await?;
+        if let Some(request) = deletion_of(&entry) {
+            proxy.backend.send(request).await?;
         }
     }
     Ok(())

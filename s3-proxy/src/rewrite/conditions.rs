@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use hyper::{Method, StatusCode};
 
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::operations::Proxy;
 use crate::operations::uploads::Upload;
 use crate::s3::headers::Headers;
@@ -18,7 +18,7 @@ pub async fn check_are_honoured(proxy: &Proxy, bucket: &Target) -> Result<()> {
         proxy.upload_prefix,
         fastrand::u64(..)
     ));
-    let write = || Call::new(Method::PUT, &probe).bytes("probe");
+    let write = || BackendRequest::new(Method::PUT, &probe).bytes("probe");
     let written = proxy
         .backend
         .send(write())
@@ -31,7 +31,7 @@ pub async fn check_are_honoured(proxy: &Proxy, bucket: &Target) -> Result<()> {
         .await
         .map(drop);
     let in_parts = write_in_parts(proxy, &probe).await;
-    let mut deletion = Call::new(Method::DELETE, &probe);
+    let mut deletion = BackendRequest::new(Method::DELETE, &probe);
     if let Some(version) = written.headers.text("x-amz-version-id") {
         deletion = deletion.parameter("versionId", version);
     }
@@ -56,14 +56,14 @@ pub async fn check_are_honoured(proxy: &Proxy, bucket: &Target) -> Result<()> {
 async fn write_in_parts(proxy: &Proxy, probe: &Target) -> crate::s3::error::Result<()> {
     let (_, created) = proxy
         .backend
-        .ask(Call::new(Method::POST, probe).parameter("uploads", ""))
+        .ask(BackendRequest::new(Method::POST, probe).parameter("uploads", ""))
         .await?;
     let upload = Upload::new(proxy, probe, &created.get("UploadId").unwrap_or_default());
     let part = proxy
         .backend
         .send(
             upload
-                .call(Method::PUT)
+                .request(Method::PUT)
                 .parameter("partNumber", 1)
                 .bytes("probe"),
         )
@@ -78,13 +78,13 @@ async fn write_in_parts(proxy: &Proxy, probe: &Target) -> crate::s3::error::Resu
         .backend
         .ask(
             upload
-                .call(Method::POST)
+                .request(Method::POST)
                 .header("if-match", OTHER_ETAG)?
                 .bytes(list.to_document()),
         )
         .await;
     if completed.is_err() {
-        proxy.backend.send(upload.call(Method::DELETE)).await?;
+        proxy.backend.send(upload.request(Method::DELETE)).await?;
     }
     completed.map(drop)
 }

@@ -16,7 +16,7 @@ use futures::{StreamExt, stream};
 use hyper::Method;
 
 use self::object::{Outcome, Rewriter};
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::eu;
 use crate::operations::Proxy;
 use crate::operations::uploads::is_truncated;
@@ -122,16 +122,16 @@ async fn list_page(
     prefix: &str,
     after: Option<&str>,
 ) -> Result<(Vec<String>, bool)> {
-    let mut call = Call::new(Method::GET, bucket)
+    let mut request = BackendRequest::new(Method::GET, bucket)
         .parameter("list-type", 2)
         .parameter("encoding-type", "url")
         .parameter("prefix", prefix);
     if let Some(after) = after {
-        call = call.parameter("start-after", after);
+        request = request.parameter("start-after", after);
     }
     let (_, page) = proxy
         .backend
-        .ask(call)
+        .ask(request)
         .await
         .with_context(|| format!("cannot list {}", bucket.bucket))?;
     let mut keys = Vec::from_iter(page.all("Contents").filter_map(|entry| entry.get("Key")));
@@ -152,29 +152,37 @@ async fn note_what_is_left(proxy: &Proxy, bucket: &Target, prefix: &str) {
     let ask = async |name| {
         proxy
             .backend
-            .ask(Call::new(Method::GET, bucket).parameter(name, ""))
+            .ask(BackendRequest::new(Method::GET, bucket).parameter(name, ""))
             .await
             .map(|(_, document)| document)
     };
-    if ask("versioning")
-        .await
-        .is_ok_and(|versioning| versioning.get("Status").is_some())
-    {
-        note!(
+    match ask("versioning").await {
+        Ok(versioning) if versioning.get("Status").is_some() => note!(
             "The bucket keeps versions. Each earlier version stays as it was, until you or a lifecycle rule deletes it."
-        );
+        ),
+        Ok(_) => {}
+        Err(error) => note!(
+            "Cannot tell whether the bucket keeps versions ({:?}). Check that yourself: each earlier version stays as it was.",
+            error.code
+        ),
     }
-    if let Ok(uploads) = ask("uploads").await {
-        let count = uploads
-            .all("Upload")
-            .filter(|upload| upload.get("Key").is_some_and(|key| key.starts_with(prefix)))
-            .count();
-        if count > 0 {
-            note!(
-                "The bucket has {}. Each ends as it began, so run this again after any that a client completes. Abort those of a stopped run.",
-                counted(count, "unfinished upload")
-            );
+    match ask("uploads").await {
+        Ok(uploads) => {
+            let count = uploads
+                .all("Upload")
+                .filter(|upload| upload.get("Key").is_some_and(|key| key.starts_with(prefix)))
+                .count();
+            if count > 0 {
+                note!(
+                    "The bucket has {}. Each ends as it began, so run this again after any that a client completes. Abort those of a stopped run.",
+                    counted(count, "unfinished upload")
+                );
+            }
         }
+        Err(error) => note!(
+            "Cannot list the bucket's unfinished uploads ({:?}). Check that yourself: each ends as it began.",
+            error.code
+        ),
     }
 }
 

@@ -6,7 +6,7 @@ use cloudtaser_object_format::sizes::MAX_PARTS;
 use hyper::{HeaderMap, Method, StatusCode};
 
 use super::Job;
-use crate::backend::Call;
+use crate::backend::BackendRequest;
 use crate::operations::uploads::Upload;
 use crate::operations::{Proxy, complete, get, multipart, put, stored};
 use crate::s3::error::{Error, Result};
@@ -182,7 +182,7 @@ impl Rewriter<'_> {
             Job::Encrypt => self
                 .proxy
                 .backend
-                .send(Call::new(Method::GET, original.target).headers(headers))
+                .send(BackendRequest::new(Method::GET, original.target).headers(headers))
                 .await?
                 .body
                 .into_stream(),
@@ -229,7 +229,7 @@ impl Rewriter<'_> {
         match self
             .proxy
             .backend
-            .ask(Call::new(Method::GET, target).parameter("tagging", ""))
+            .ask(BackendRequest::new(Method::GET, target).parameter("tagging", ""))
             .await
         {
             Ok((_, tagging)) => Ok(tagging.tags().canonical()),
@@ -242,7 +242,7 @@ impl Rewriter<'_> {
         match self
             .proxy
             .backend
-            .send(Call::new(Method::HEAD, target))
+            .send(BackendRequest::new(Method::HEAD, target))
             .await
         {
             Ok(answer) => Ok(answer.headers),

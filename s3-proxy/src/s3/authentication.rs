@@ -58,7 +58,7 @@ pub struct Authenticated {
     pub signer: Option<(Signer, String)>,
 }
 
-struct Claim<'a> {
+struct UncheckedSignature<'a> {
     credential: &'a str,
     header_names: &'a str,
     signature: &'a str,
@@ -69,9 +69,9 @@ struct Claim<'a> {
 /// Afterwards the query has no signature, and what it had in place of headers is among the headers.
 pub fn authenticate(head: &mut Head, keys: &AccessKeys, now: Timestamp) -> Result<Authenticated> {
     let authenticated = if let Some(header) = head.headers.text("authorization") {
-        check_version_4(head, &claim_in_header(head, header, now)?, keys)?
+        check_version_4(head, &signature_in_header(head, header, now)?, keys)?
     } else if head.query.has("X-Amz-Signature") {
-        check_version_4(head, &claim_in_url(head, now)?, keys)?
+        check_version_4(head, &signature_in_url(head, now)?, keys)?
     } else if head.query.has("Signature") {
         move_parameters_to_headers(head)?;
         check_version_2(head, keys, now)?
@@ -85,7 +85,11 @@ pub fn authenticate(head: &mut Head, keys: &AccessKeys, now: Timestamp) -> Resul
     Ok(authenticated)
 }
 
-fn claim_in_header<'a>(head: &'a Head, header: &'a str, now: Timestamp) -> Result<Claim<'a>> {
+fn signature_in_header<'a>(
+    head: &'a Head,
+    header: &'a str,
+    now: Timestamp,
+) -> Result<UncheckedSignature<'a>> {
     let Some(fields) = header.strip_prefix(ALGORITHM) else {
         return Err(Error::bad_request(
             "InvalidRequest",
@@ -115,7 +119,7 @@ fn claim_in_header<'a>(head: &'a Head, header: &'a str, now: Timestamp) -> Resul
         ));
     }
     let payload_hash = head.headers.text("x-amz-content-sha256");
-    Ok(Claim {
+    Ok(UncheckedSignature {
         credential: field("Credential=")?,
         header_names: field("SignedHeaders=")?,
         signature: field("Signature=")?,
@@ -126,7 +130,7 @@ fn claim_in_header<'a>(head: &'a Head, header: &'a str, now: Timestamp) -> Resul
     })
 }
 
-fn claim_in_url(head: &Head, now: Timestamp) -> Result<Claim<'_>> {
+fn signature_in_url(head: &Head, now: Timestamp) -> Result<UncheckedSignature<'_>> {
     let malformed = |name: &str| {
         Error::bad_request(
             "AuthorizationQueryParametersError",
@@ -142,7 +146,7 @@ fn claim_in_url(head: &Head, now: Timestamp) -> Result<Claim<'_>> {
     if age >= seconds.cast_signed() || age < -MAX_SKEW_SECONDS {
         return Err(expired());
     }
-    Ok(Claim {
+    Ok(UncheckedSignature {
         credential: parameter("X-Amz-Credential")?,
         header_names: parameter("X-Amz-SignedHeaders")?,
         signature: parameter("X-Amz-Signature")?,
@@ -151,9 +155,13 @@ fn claim_in_url(head: &Head, now: Timestamp) -> Result<Claim<'_>> {
     })
 }
 
-fn check_version_4(head: &Head, claim: &Claim<'_>, keys: &AccessKeys) -> Result<Authenticated> {
+fn check_version_4(
+    head: &Head,
+    unchecked: &UncheckedSignature<'_>,
+    keys: &AccessKeys,
+) -> Result<Authenticated> {
     let ["aws4_request", "s3", region, _date, access_key] =
-        Vec::from_iter(claim.credential.rsplitn(5, '/'))[..]
+        Vec::from_iter(unchecked.credential.rsplitn(5, '/'))[..]
     else {
         return Err(Error::bad_request(
             "AuthorizationHeaderMalformed",
@@ -161,7 +169,7 @@ fn check_version_4(head: &Head, claim: &Claim<'_>, keys: &AccessKeys) -> Result<
         ));
     };
     let secret_key = secret_key_of(access_key, keys)?;
-    let names = Vec::from_iter(claim.header_names.split(';'));
+    let names = Vec::from_iter(unchecked.header_names.split(';'));
     // A name that came many times would have its value hashed as often.
     if !names.is_sorted_by(|one, next| one < next) {
         return Err(Error::wrong_signature());
@@ -180,7 +188,7 @@ fn check_version_4(head: &Head, claim: &Claim<'_>, keys: &AccessKeys) -> Result<
     query.remove("X-Amz-Signature");
     let signer = Signer::new(
         secret_key,
-        &claim.time.strftime(TIME_FORMAT).to_string(),
+        &unchecked.time.strftime(TIME_FORMAT).to_string(),
         region,
     );
     let expected = signer.sign_request(&Signed {
@@ -188,12 +196,12 @@ fn check_version_4(head: &Head, claim: &Claim<'_>, keys: &AccessKeys) -> Result<
         path: &head.path,
         query: &query,
         headers: &head.headers,
-        header_names: claim.header_names,
-        payload_hash: claim.payload_hash,
+        header_names: unchecked.header_names,
+        payload_hash: unchecked.payload_hash,
     });
-    signature::check(&expected, claim.signature)?;
+    signature::check(&expected, unchecked.signature)?;
     Ok(Authenticated {
-        payload_hash: claim.payload_hash.into(),
+        payload_hash: unchecked.payload_hash.into(),
         signer: Some((signer, expected)),
     })
 }

@@ -140,7 +140,11 @@ pub fn content_md5(body: &[u8]) -> String {
 /// which takes a CRC, and otherwise of the parts' checksums. Returns nothing if one is malformed.
 pub fn of_parts(algorithm: &str, is_of_content: bool, parts: &[(&str, u64)]) -> Option<String> {
     let mut hasher = Hasher::new(algorithm).ok()?;
-    let crc = crc_named(algorithm).filter(|_| is_of_content);
+    let crc = if is_of_content {
+        crc_named(algorithm)
+    } else {
+        None
+    };
     let mut combined = 0;
     for (value, size) in parts {
         let bytes = BASE64.decode(value.as_bytes()).ok()?;

@@ -60,10 +60,8 @@ pub fn check(fields: &Fields, keys: &AccessKeys, now: Timestamp) -> Result<Range
             _ => return Err(invalid()),
         };
         let name = name.to_ascii_lowercase();
-        let (value, wanted) = (
-            fields.get(&name).map_or("", String::as_str),
-            wanted.as_str().ok_or_else(invalid)?,
-        );
+        let value = fields.get(&name).map_or("", String::as_str);
+        let wanted = wanted.as_str().ok_or_else(invalid)?;
         let holds = match operator.as_str() {
             "eq" => value == wanted,
             // Otherwise `image/png, text/html` would pass as an image.

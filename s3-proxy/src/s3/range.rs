@@ -22,7 +22,8 @@ impl ByteRange {
                 last: None,
             }),
             (first, last) => {
-                let (first, last) = (first.parse().ok()?, last.parse().ok()?);
+                let first = first.parse().ok()?;
+                let last = last.parse().ok()?;
                 (first <= last).then_some(Self::From {
                     first,
                     last: Some(last),

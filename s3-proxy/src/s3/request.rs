@@ -43,10 +43,10 @@ impl Head {
             .iter()
             .filter_map(|domain| host.strip_suffix(domain.as_str())?.strip_suffix('.'))
             .min_by_key(|bucket| bucket.len());
-        let in_host = in_host.filter(|_| !domains.iter().any(|domain| domain == host));
+        let is_a_domain = domains.iter().any(|domain| domain == host);
         let target = match in_host {
-            Some(bucket) => Target::parse(&format!("{bucket}{path}"))?,
-            None => Target::parse(&path)?,
+            Some(bucket) if !is_a_domain => Target::parse(&format!("{bucket}{path}"))?,
+            _ => Target::parse(&path)?,
         };
         let query = Query::parse(uri.query().unwrap_or_default())?;
         if query.0.len() > MAX_PARAMETERS {

@@ -43,7 +43,14 @@ impl Source for FromPeer {
         match timeout(LONGEST_SILENCE, self.body.frame()).await {
             Ok(None) => Ok(None),
             Ok(Some(Ok(frame))) => Ok(Some(frame.into_data().unwrap_or_default())),
-            Ok(Some(Err(_))) | Err(_) => Err((self.fault)()),
+            Ok(Some(Err(error))) => {
+                tracing::debug!(%error, "a body broke off");
+                Err((self.fault)())
+            }
+            Err(_elapsed) => {
+                tracing::debug!("a body went silent");
+                Err((self.fault)())
+            }
         }
     }
 }

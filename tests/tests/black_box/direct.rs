@@ -12,6 +12,7 @@ use crate::chart::{objects, of_kind};
 use crate::rotation::ANNOUNCE;
 use crate::support::app::App;
 use crate::support::database::{Database, renewed_at};
+use crate::support::versions::Version;
 use crate::support::{Rig, error_of, failed, kubernetes, unique};
 
 const PROFILE: &str = "--set operator.secretBackend=vault,operator.enableReverseConnect=false,\
@@ -408,4 +409,17 @@ fn a_direct_grant_refuses_what_the_store_could_not_hold_to() {
         app.with("ROLE", &role).start().finish().status == Some(0)
     })
     .unwrap();
+}
+
+#[test]
+#[ignore = "needs --full"]
+fn a_pod_with_the_latest_releases_wrapper_starts_and_rotates_beside_todays_operator() {
+    let app = App {
+        version: Version::Release,
+        ..granted(&RIG.plain_app()).with("ROTATION", "restart")
+    };
+    let mut running = app.script(ANNOUNCE);
+    running.prints("started");
+    RIG.store.put(&app.paths, json!({ "PW": "two" })).unwrap();
+    assert_eq!(running.next_line(), "started two");
 }

@@ -297,6 +297,29 @@ fn a_rewrite_that_is_killed_goes_on_at_its_next_run() {
 }
 
 #[test]
+fn a_rewrite_says_that_earlier_versions_stay_or_that_it_cannot_tell() {
+    let scene = Scene::new("");
+    let encrypt = || {
+        scene
+            .host
+            .run("cloudtaser-s3-proxy encrypt demo 2>&1")
+            .unwrap()
+    };
+    assert!(!encrypt().contains("versions"));
+
+    scene.python("backend.put_bucket_versioning(Bucket='demo', VersioningConfiguration={'Status': 'Enabled'})");
+    assert_has!(encrypt(), "The bucket keeps versions");
+
+    let narrow = scene.python("print(backend_credentials_without('s3:GetBucketVersioning', 's3:ListBucketMultipartUploads'))");
+    scene.rig.store.put(PATHS[0], narrow).unwrap();
+    assert_has!(
+        encrypt(),
+        "Cannot tell whether the bucket keeps versions",
+        "Cannot list the bucket's unfinished uploads"
+    );
+}
+
+#[test]
 fn a_key_is_made_safely_rotates_and_opens_objects_without_the_product() {
     let scene = Scene::new("--key-lifetime 10s");
     let (rig, admin) = (&scene.rig, &scene.rig.eu.admin);

@@ -78,13 +78,20 @@ fn a_pods_marker_is_nowhere_in_the_backend_and_a_deployment_reads_it_back() {
         ),
         json!({ "volumeMounts": [{ "name": "db", "mountPath": "/db" }] }),
     );
+    let mut reader = rclone("app", &image, &["cat", endpoint, ":s3:demo/marker"]);
+    let debug_level = json!({ "name": "CLOUDTASER_LOG_LEVEL", "value": "debug" });
+    reader["env"].as_array_mut().unwrap().push(debug_level);
     let spec = json!({
         "initContainers": [writer],
-        "containers": [rclone("app", &image, &["cat", endpoint, ":s3:demo/marker"])],
+        "containers": [reader],
         "volumes": [{ "name": "db", "secret": { "secretName": "db" } }],
     });
     let output_of = |pod: &Value| team.output(&team.complete(pod), "app");
-    assert_has!(output_of(&only_s3(json!({ "spec": spec }))), team.marker);
+    let pod = team.complete(&only_s3(json!({ "spec": spec })));
+    assert_has!(team.output(&pod, "app"), team.marker);
+    let proxys_log = team.output(&pod, cloudtaser_protocol::s3::CONTAINER);
+    assert_has!(proxys_log, "carrying out a request");
+    assert!(!proxys_log.contains(&team.marker) && !proxys_log.contains(&backend.secret_key));
     assert_has!(backend.shell.run("find data/demo").unwrap(), "marker");
     assert_eq!(
         backend

@@ -445,7 +445,8 @@ impl Settings<'_> {
 /// Otherwise each owner's run would undo the other's.
 fn check_owners_agree(id: &RoleId, wanted: &DeclaredRole, others: &Owners) -> Result<()> {
     for (other, owned) in others {
-        let (ours, theirs) = (&wanted.demands.images, &owned.demands.images);
+        let ours = &wanted.demands.images;
+        let theirs = &owned.demands.images;
         let images_agree = ours.is_empty() || theirs.is_empty() || ours == theirs;
         let periods_agree = wanted
             .token_period

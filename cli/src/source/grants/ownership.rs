@@ -32,7 +32,8 @@ pub fn share_out(joint: &Owned, named: &Owners, had: &Owners) -> Owners {
         let holding = of.iter().filter(|(_, items)| items.contains(item));
         holding.map(|(owner, _)| owner.clone()).collect()
     };
-    let (named_items, old_items) = (items_by_owner(named), items_by_owner(had));
+    let named_items = items_by_owner(named);
+    let old_items = items_by_owner(had);
 
     let everyone = named.keys().chain(had.keys());
     let mut shares = Owners::from_iter(everyone.map(|owner| (owner.clone(), Owned::default())));

@@ -13,6 +13,7 @@ use cloudtaser_kube_api::cluster_stand_in::ClusterCloudTaserSecret;
 use cloudtaser_kube_api::config::CloudTaserConfig;
 use cloudtaser_kube_api::link::CloudTaserLink;
 use cloudtaser_kube_api::node::CloudTaserNode;
+use cloudtaser_kube_api::pod::container_statuses;
 use cloudtaser_kube_api::stand_in::CloudTaserSecret;
 use cloudtaser_kube_api::{call, list_in_pages};
 use flate2::Compression;
@@ -26,7 +27,6 @@ use serde_json::{Value, json};
 use tracing::debug;
 
 use super::health;
-use super::start::container_statuses;
 use super::wrapper_output::failure_message;
 use crate::target::cluster::{Cluster, Installation, OperatorNamespace};
 

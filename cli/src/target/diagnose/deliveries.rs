@@ -4,13 +4,13 @@ use anyhow::{Context, Result};
 use cloudtaser_host::output::counted;
 use cloudtaser_kube_api::annotations::{INJECTED_LABEL, opts_in};
 use cloudtaser_kube_api::list_in_pages;
-use cloudtaser_kube_api::pod::why_unreadable;
+use cloudtaser_kube_api::pod::{container_statuses, last_termination, why_unreadable};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
 
-use super::start::{container_statuses, injected_containers, last_termination};
+use super::start::injected_containers;
 use super::wrapper_output::failure_message;
 use crate::checks::Check;
 use crate::target::cluster::Cluster;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use cloudtaser_kube_api::call;
-use cloudtaser_kube_api::pod::{containers, setting};
+use cloudtaser_kube_api::pod::{container_statuses, containers, last_termination, setting};
 use cloudtaser_protocol::launch::{BROKER, WRAPPER_PATH};
 use cloudtaser_protocol::score::{self, CHECKS};
 use futures::AsyncReadExt;
@@ -92,15 +92,6 @@ pub async fn scores(client: &Client, pod: &Pod) -> BTreeMap<String, Vec<String>>
     scores
 }
 
-/// Those of init containers come first.
-pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    let lists = pod
-        .status
-        .iter()
-        .flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
-    lists.flatten().flatten()
-}
-
 pub fn injected_containers(pod: &Pod) -> impl Iterator<Item = &Container> {
     let all = pod.spec.iter().flat_map(containers);
     all.filter(|container| !setting(container, BROKER).is_empty())
@@ -126,12 +117,6 @@ async fn start_of(client: &Client, pod: &Pod, status: &ContainerStatus) -> Resul
             _ => Start::Fetching,
         },
     })
-}
-
-/// How the container's present run has ended or, failing that, the one before it.
-pub fn last_termination(status: &ContainerStatus) -> Option<&ContainerStateTerminated> {
-    let mut states = status.state.iter().chain(&status.last_state);
-    states.find_map(|state| state.terminated.as_ref())
 }
 
 fn outcome_of_last_run(status: &ContainerStatus) -> Option<Start> {

@@ -6,6 +6,7 @@ use cloudtaser_protocol::volume::is_claim_name;
 use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
+use tracing::debug;
 
 use crate::checks::Check;
 use crate::target::cluster::Cluster;
@@ -30,6 +31,7 @@ pub async fn find(cluster: &Cluster, pod: &Pod) -> Option<Check> {
         {
             if call(claims.get_metadata(name))
                 .await
+                .inspect_err(|error| debug!(claim = name, %error, "cannot read a claim"))
                 .is_ok_and(|claim| shield::is_shielded(&claim.metadata))
             {
                 let fix = "Check that shield.enabled is on and the namespace is enrolled, and make the pod again.";
@@ -57,6 +59,7 @@ pub async fn find(cluster: &Cluster, pod: &Pod) -> Option<Check> {
     };
     let events = list_in_pages(&cluster.api_in(&namespace), about_it, about_a_volume)
         .await
+        .inspect_err(|error| debug!(%error, "cannot list a pod's events"))
         .ok()?;
     let message = events
         .into_iter()

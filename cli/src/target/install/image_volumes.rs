@@ -42,7 +42,8 @@ pub async fn are_admitted(cluster: &Cluster, operator_namespace: &str) -> Result
     }
     // A quota wants amounts, and a LimitRange may refuse these and give its own.
     let amounts = json!({ "cpu": "10m", "memory": "16Mi" });
-    let (with_amounts, without_amounts) = (trial_pod(&amounts)?, trial_pod(&json!({}))?);
+    let with_amounts = trial_pod(&amounts)?;
+    let without_amounts = trial_pod(&json!({}))?;
     for namespace in namespaces.iter().take(MAX_TRIALS) {
         let trial = match keeps_its_volume(cluster, namespace, &with_amounts).await {
             Err(error) => {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use cloudtaser_host::note;
 use cloudtaser_kube_api::annotations::ENROL_LABEL;
-use cloudtaser_kube_api::pod::is_ready;
+use cloudtaser_kube_api::pod::{container_statuses, is_ready};
 use cloudtaser_kube_api::{call, list_in_pages};
 use cloudtaser_protocol::node;
 use cloudtaser_protocol::text::{clipped, printable};
@@ -20,7 +20,6 @@ use tracing::debug;
 
 use crate::checks::State;
 use crate::target::cluster::{Cluster, Installation, OPERATOR};
-use crate::target::diagnose::start::container_statuses;
 use crate::target::diagnose::{hops, injection};
 use crate::target::node_services;
 use crate::target::workloads::Kind;

@@ -77,7 +77,10 @@ pub async fn read(client: &Client, namespace: &Label) -> Result<Vec<Revision>> {
 pub fn hooks(revisions: &[Revision], namespace: &Label) -> Vec<Workload> {
     let deployed = revisions.iter().filter(|revision| revision.is_deployed);
     let as_workload = |manifest: &String| {
-        let mut object: DynamicObject = serde_json::from_value(parse_yaml(manifest)?).ok()?;
+        let mut object: DynamicObject = serde_json::from_value(parse_yaml(manifest)?)
+            // The error can quote the hook, which can hold a value.
+            .inspect_err(|_| debug!("a hook of a Helm release is no Kubernetes object"))
+            .ok()?;
         let kind = Kind::from_name(&object.types.as_ref()?.kind)?;
         object
             .metadata

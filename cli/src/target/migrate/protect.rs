@@ -213,7 +213,11 @@ async fn sort_own_stand_ins(
             Ok(live) if !secret_references::in_pod(&live.pod).contains(name.as_str()) => {
                 unused.insert(name)
             }
-            Ok(_) | Err(_) => in_use.insert(name),
+            Ok(_) => in_use.insert(name),
+            Err(error) => {
+                tracing::debug!(secret = %name, "a workload cannot be read, so its Secret counts as in use: {error:#}");
+                in_use.insert(name)
+            }
         };
     }
     (unused, in_use)

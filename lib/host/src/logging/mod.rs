@@ -13,7 +13,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 pub use self::journal::with_journal_fields;
 
-const LEVEL_VARIABLE: &str = "CLOUDTASER_LOG_LEVEL";
+pub const LEVEL_VARIABLE: &str = "CLOUDTASER_LOG_LEVEL";
 const DEFAULT_LEVEL: Level = Level::INFO;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

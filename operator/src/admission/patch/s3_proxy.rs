@@ -1,5 +1,6 @@
 //! Adds the S3 proxy to a pod, and points the pod's SDKs at it.
 
+use cloudtaser_host::logging::LEVEL_VARIABLE;
 use cloudtaser_kube_api::pod::containers;
 use cloudtaser_protocol::launch::S3_PROXY_PATH;
 use cloudtaser_protocol::s3::CONTAINER;
@@ -84,6 +85,9 @@ fn add_sidecar(patch: &mut PatchBuilder, spec: &PodSpec, plan: &S3Plan, settings
         &format!("{SETTING_PREFIX}LOCAL_CLIENT"),
         &format!("{LOCAL_ACCESS_KEY}:{secret_key}"),
     ));
+    if let Some(level) = log_level_in(spec) {
+        variables.push(variable(LEVEL_VARIABLE, level));
+    }
     let sidecar = json!({
         "name": CONTAINER,
         "image": settings.s3_proxy.image,
@@ -137,6 +141,14 @@ fn set_up_own_container(
         proxy.volume_mounts.as_deref(),
         vec![mount],
     );
+}
+
+/// A sidecar has no `env` that a user could edit, so it takes the level of the first container that sets one.
+fn log_level_in(spec: &PodSpec) -> Option<&str> {
+    containers(spec)
+        .flat_map(|container| container.env.iter().flatten())
+        .filter(|variable| variable.name == LEVEL_VARIABLE)
+        .find_map(|variable| variable.value.as_deref())
 }
 
 fn may_have_an_http_proxy(container: &Container) -> bool {

@@ -17,10 +17,11 @@ use tokio::time::timeout;
 
 use super::capabilities::{self, CapabilityPlan};
 use super::config::{self, ConfigChoice};
-use super::injection::{ImageFacts, Injection, Target};
+use super::injection::Injection;
 use super::pod_plan::PodPlan;
 use super::s3_proxy::S3Plan;
 use super::secrets::Plan;
+use super::target::{ImageFacts, Target};
 use super::wrapper_source::WrapperSource;
 use crate::admission::cluster::Cluster;
 use crate::admission::pod::{check_can_be_injected, platform};

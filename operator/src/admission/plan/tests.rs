@@ -9,7 +9,7 @@ use cloudtaser_protocol::launch::Rotation;
 use serde_json::{Value, json};
 
 use super::capabilities::{self, CapabilityPlan};
-use super::injection::ImageFacts;
+use super::target::ImageFacts;
 use super::{Plan, PodPlan, Target, Wrapping, config};
 use crate::admission::fixtures::{PATH, agent, assert_refused, pod, settings, typed, wishes};
 use crate::admission::wishes::Subject;

@@ -3,8 +3,8 @@
 use cloudtaser_kube_api::pod::containers;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 
-use super::injection::Target;
 use super::pod_plan::PodPlan;
+use super::target::Target;
 use crate::admission::pod::layout::copy_step_index;
 use crate::admission::pod::platform;
 

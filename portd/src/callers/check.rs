@@ -19,7 +19,7 @@ pub struct Callers {
     pub host_cluster: Arc<HostCluster>,
 }
 
-pub struct Admission {
+pub struct CallerCheck {
     /// What the audit record may say about the caller, whatever the outcome.
     pub verified: Verified,
     pub outcome: Result<Admitted, Refusal>,
@@ -32,7 +32,7 @@ pub struct Admitted {
 
 impl Callers {
     /// `peer` is the key that the wrapper proved in the TLS handshake.
-    pub async fn admit(&self, request: &FetchRequest, peer: PublicKey) -> Admission {
+    pub async fn admit(&self, request: &FetchRequest, peer: PublicKey) -> CallerCheck {
         let cluster_read = self.read_cluster_if_unread(request).await;
         let mut verified = Verified::default();
         let identified = self.identify(request, peer, &mut verified);
@@ -41,7 +41,7 @@ impl Callers {
             // If the cluster's record could not be read, that is the cause of any other refusal too.
             (Err(refusal), _) | (Ok(()), Err(refusal)) => Err(refusal),
         };
-        Admission { verified, outcome }
+        CallerCheck { verified, outcome }
     }
 
     /// After a start the Port reads clusters in the background, and one that asks does not wait for its turn.

@@ -34,7 +34,7 @@ pub fn a_file_mounted_by_itself_is_protected_in_each_run_of_its_container(scene:
     // Someone opens the empty file that is ready for the third run. The twin's wrapper fills it under their eyes.
     for (pod, log) in pods
         .into_iter()
-        .zip(["Device or resource busy", "run 3 has single"])
+        .zip(["Another process has the file open", "run 3 has single"])
     {
         let uid = scene.sh(&format!(
             "kubectl -n demo get pod {pod} -o jsonpath={{.metadata.uid}}"

@@ -130,9 +130,14 @@ fn write_and_put_in_use(versions: &[Version<'_>]) -> Result<(), Failure> {
 }
 
 pub fn not_written(path: &str, error: &io::Error) -> Failure {
+    let next_step = if error.kind() == io::ErrorKind::ResourceBusy {
+        "Another process has the file open. Find out what that is on the node, and start the container again."
+    } else {
+        "Check the container's memory limit."
+    };
     Failure::with_next_step(
         format!("cannot write the files of {path}: {error}"),
-        "Check the container's memory limit.",
+        next_step,
     )
 }
 

@@ -1,7 +1,7 @@
 //! Where in the running wrapper and Port a value can be found. Only root can look.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use cloudtaser_rig::{eventually, until};
 use cloudtaser_template::limits::MAX_DEPTH;
@@ -232,4 +232,32 @@ fn a_start_does_without_secret_pages_that_other_processes_have_used_up() {
         (running.finish().status, holder.finish().status),
         (Some(0), Some(0))
     );
+}
+
+/// Such a kernel tells a process its page size only at its start, and in a file that is root's once it is not dumpable.
+#[test]
+#[ignore = "needs root"]
+fn an_app_that_is_not_root_starts_and_rotates_on_a_kernel_before_6_4() {
+    const PR_GET_AUXV: u32 = 0x4155_5856;
+    let rig = shared();
+    let mut app = rig.plain_app().with("ROTATION", "restart");
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    for (name, value) in &mut app.settings {
+        if name.ends_with("_FILE") {
+            let readable = folder.path().join(name);
+            fs::copy(&value, &readable).unwrap();
+            fs::set_permissions(&readable, Permissions::from_mode(0o644)).unwrap();
+            *value = readable.display().to_string();
+        }
+    }
+    let no_auxv = format!("{}={},0={PR_GET_AUXV}", libc::SYS_prctl, libc::EINVAL);
+    let mut outer = without(&format!("{no_auxv} {}", no_secret_pages()));
+    let as_a_user = "setpriv --reuid 1000 --regid 1000 --clear-groups --pdeathsig keep";
+    outer.extend(as_a_user.split(' ').map(String::from));
+
+    let mut running = app.script_under(&outer, "echo $(id -u) $PW; exec cat");
+    assert_eq!(running.next_line(), "1000 plain");
+    rig.store.put(&app.paths, json!({ "PW": "two" })).unwrap();
+    assert_eq!(running.next_line(), "1000 two");
 }

@@ -5,7 +5,6 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::{io, ptr, slice};
 
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-use rustix::param::page_size;
 use tracing::debug;
 use zeroize::Zeroize;
 
@@ -167,4 +166,10 @@ impl Drop for Pages {
         // SAFETY: it is this whole mapping, and no reference outlives `self`.
         _ = unsafe { mm::munmap(self.mapping, self.length + 2 * page_size()) };
     }
+}
+
+/// Before Linux 6.4, rustix's own reads `/proc/self/auxv`, and panics in a process that is neither dumpable nor root's.
+fn page_size() -> usize {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::getauxval(libc::AT_PAGESZ) as usize }
 }

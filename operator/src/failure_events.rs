@@ -4,7 +4,7 @@
 //! wrapper that cannot reach the broker can still write a termination message.
 
 use cloudtaser_kube_api::events;
-use cloudtaser_kube_api::pod::{containers, is_our_startup_probe};
+use cloudtaser_kube_api::pod::{container_statuses, containers, is_our_startup_probe};
 use cloudtaser_protocol::launch::{FAILED, LOG_PREFIX};
 use k8s_openapi::api::core::v1::{
     ContainerStateTerminated, ContainerStatus, Event, ObjectReference, Pod,
@@ -57,14 +57,8 @@ pub fn event_for(pod: &Pod, spec_field: &str, container: &ContainerStatus) -> Op
 
 /// The message and the time of the latest wrapper that has failed, and whose app has not started since.
 pub fn latest_failure(pod: &Pod) -> Option<(String, Time)> {
-    let status = pod.status.as_ref()?;
-    let statuses = status
-        .init_container_statuses
-        .iter()
-        .chain(&status.container_statuses)
-        .flatten();
     let mut failures = Vec::new();
-    for container in statuses {
+    for container in container_statuses(pod) {
         // Until our startup probe passes, a container that runs again is only the wrapper's next attempt.
         let is_trying_again = container.started == Some(false)
             && has_our_startup_probe(pod, &container.name)

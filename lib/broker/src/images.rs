@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cloudtaser_kube_api::pod::{node_of, setting};
+use cloudtaser_kube_api::pod::{container_statuses, node_of, setting};
 use cloudtaser_protocol::launch::{
     ENTRYPOINT, ENTRYPOINT_FROM_IMAGE, STOP_SIGNAL, STOP_SIGNAL_FROM_IMAGE,
 };
@@ -79,15 +79,7 @@ impl ImageLookup<'_> {
 
     /// The pod's status lags behind a start, so it only serves afterwards.
     fn as_the_kubelet_reports(&self) -> ImageReply {
-        let lists = self
-            .pod
-            .status
-            .iter()
-            .flat_map(|status| [&status.init_container_statuses, &status.container_statuses]);
-        let own = lists
-            .flatten()
-            .flatten()
-            .filter(|status| status.name == self.container.name);
+        let own = container_statuses(self.pod).filter(|status| status.name == self.container.name);
         ImageReply {
             digests: own.map(|status| status.image_id.clone()).collect(),
             ..ImageReply::default()

@@ -48,13 +48,8 @@ pub fn uses_cluster_dns(spec: &PodSpec) -> bool {
 
 /// Returns the report of a running container that could not get its secrets if it had to start again.
 pub fn why_unreadable(pod: &Pod) -> Option<&str> {
-    let status = pod.status.as_ref()?;
-    let conditions = status.conditions.as_deref()?;
-    let init_containers = status.init_container_statuses.iter().flatten();
-    let other_containers = status.container_statuses.iter().flatten();
-    init_containers
-        .chain(other_containers)
-        .find_map(|container| unreadable_report(container, conditions))
+    let conditions = pod.status.as_ref()?.conditions.as_deref()?;
+    container_statuses(pod).find_map(|container| unreadable_report(container, conditions))
 }
 
 /// Returns the value of one of the wrapper's settings, which is empty if it is not set.

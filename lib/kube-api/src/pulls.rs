@@ -61,13 +61,7 @@ pub fn images_in(spec: &PodSpec) -> Vec<(&str, &str)> {
 
 /// The first container whose image the kubelet cannot pull.
 pub fn first_without_image(pod: &Pod) -> Option<&ContainerStatus> {
-    let status = pod.status.as_ref()?;
-    let mut containers = status
-        .init_container_statuses
-        .iter()
-        .chain(&status.container_statuses)
-        .flatten();
-    containers.find(|container| {
+    crate::pod::container_statuses(pod).find(|container| {
         let waiting = container
             .state
             .as_ref()

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use cloudtaser_kube_api::pod::{age_order, controller_of, is_ready, why_unreadable, workload_name};
+use cloudtaser_kube_api::pod::{
+    age_order, container_statuses, controller_of, is_ready, why_unreadable, workload_name,
+};
 use cloudtaser_kube_api::stand_in::{self, CloudTaserSecret, LastRefusal, MIGRATED};
 use cloudtaser_kube_api::{pulls, secret_references};
 use k8s_openapi::api::core::v1::Pod;
@@ -207,17 +209,7 @@ fn obstacle_to_a_restart(pod: &Pod) -> Option<(String, Time)> {
 
 /// Whether none of its containers has run, or one cannot start: the kubelet lacks a Secret, or a wrapper has given up.
 fn is_stuck(pod: &Pod) -> bool {
-    let containers = Vec::from_iter(
-        pod.status
-            .iter()
-            .flat_map(|status| {
-                status
-                    .init_container_statuses
-                    .iter()
-                    .chain(&status.container_statuses)
-            })
-            .flatten(),
-    );
+    let containers = Vec::from_iter(container_statuses(pod));
     let none_has_run = containers
         .iter()
         .all(|container| container.container_id.is_none());

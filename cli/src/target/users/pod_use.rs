@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use cloudtaser_kube_api::annotations::{CHECK, Enforcement, enforcement_of};
 use cloudtaser_kube_api::container_paths::all_paths;
-use cloudtaser_kube_api::pod::{CURRENT_PREFIX, containers, setting, workload_name};
+use cloudtaser_kube_api::pod::{
+    CURRENT_PREFIX, container_statuses, containers, setting, workload_name,
+};
 use cloudtaser_protocol::covers;
 use cloudtaser_protocol::launch::{CHECK_FILE, ROTATION, Rotation};
 use jiff::Timestamp;
@@ -161,13 +163,7 @@ fn answer_of(pod: &Pod, container: &str, first_check: Option<i64>) -> Option<Val
 }
 
 fn started_at(pod: &Pod, container: &str) -> Option<Timestamp> {
-    let status = pod.status.as_ref()?;
-    let mut all = status
-        .init_container_statuses
-        .iter()
-        .chain(&status.container_statuses)
-        .flatten();
-    let state = all
+    let state = container_statuses(pod)
         .find(|status| status.name == container)?
         .state
         .as_ref()?;

@@ -245,6 +245,9 @@ int main(int count, char **words) {
     if (!strcmp(job, "end"))
         return end(words[2]);
     if (!strcmp(job, "hook")) {
+        // runc reports a start just before it executes the app. Until then the log's descriptor is closed to others.
+        while (!strncmp(content("/proc/1/comm"), "runc:", 5))
+            usleep(1000);
         int log = open("/proc/1/fd/1", O_WRONLY);
         dprintf(log, "hooks.%s=%s as %d:%d in %s, session %d\n", words[2], getenv("PW"), getuid(), getgid(), getcwd(0, 0), getsid(0) == getpid());
         return log < 0;

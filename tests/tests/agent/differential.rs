@@ -1,5 +1,7 @@
 //! The differential suite, with the agent.
 
+use std::time::Duration;
+
 use crate::scene::Scene;
 use crate::suite::{self, Site};
 
@@ -9,6 +11,8 @@ fn on_the_guest(scene: &Scene, compare: impl FnOnce(&Site)) {
         on_the_node: &|line| scene.node(line),
         node: "guest",
         namespace: "demo",
+        // Under emulation, each container takes ten seconds or more to start.
+        patience: Duration::from_secs(1500),
     });
 }
 

@@ -18,7 +18,7 @@ pub const PATH: &str = "secret/data/demo/db";
 pub const EBPF: &str = "cloudtaser.io/ebpf";
 pub const AGENT: &str = "-n cloudtaser-system daemonset/cloudtaser-ebpf";
 /// Everything is several times slower under emulation.
-const PATIENCE: Duration = Duration::from_secs(240);
+const PATIENCE: Duration = Duration::from_secs(480);
 
 pub struct Scene {
     pub workstation: Shell,

@@ -1,5 +1,7 @@
 //! The differential suite, without the agent.
 
+use std::time::Duration;
+
 use crate::suite::{self, Site};
 
 fn run(part: fn(&Site)) {
@@ -10,6 +12,7 @@ fn run(part: fn(&Site)) {
         on_the_node: &|line| node.run(line).unwrap(),
         node: "node1",
         namespace: &team.namespace,
+        patience: Duration::from_secs(400),
     });
 }
 

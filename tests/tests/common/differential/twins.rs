@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 use crate::checks::{merged, succeeded};
 
 const MANUAL: &str = include_str!("../../../../docs/reference/differences.md");
-const PATIENCE: Duration = Duration::from_secs(400);
 const NET_BIND_SERVICE: u32 = 10;
 
 /// Where the twins run.
@@ -24,6 +23,8 @@ pub struct Site<'a> {
     pub node: &'a str,
     /// It is enrolled, and its default account may read `secret/data/NAMESPACE/*`.
     pub namespace: &'a str,
+    /// For one wait, during which dozens of containers may start.
+    pub patience: Duration,
 }
 
 /// By observation.
@@ -180,7 +181,7 @@ impl Site<'_> {
     /// Repeats kubectl until what it prints has `text`.
     #[track_caller]
     pub fn wait(&self, words: &str, text: &str) -> String {
-        let printed = eventually_within(PATIENCE, Duration::from_millis(500), text, || {
+        let printed = eventually_within(self.patience, Duration::from_millis(500), text, || {
             let ran = self
                 .workstation
                 .attempt(&format!("kubectl -n {} {words}", self.namespace), "")?;

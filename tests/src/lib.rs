@@ -12,6 +12,7 @@ pub mod manual;
 pub mod operator;
 pub mod postgresql;
 pub mod process;
+pub mod release;
 pub mod s3;
 pub mod shell;
 pub mod stand_in;

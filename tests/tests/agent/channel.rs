@@ -4,7 +4,7 @@ use std::fs;
 
 use cloudtaser_rig::certificates::Authority;
 use cloudtaser_rig::guest::GUEST_ADDRESS;
-use cloudtaser_rig::process::{build_folder, image_root, static_wrapper};
+use cloudtaser_rig::release;
 use serde_json::{Value, json};
 
 use crate::scene::Scene;
@@ -82,18 +82,10 @@ pub fn only_the_operator_gives_orders(scene: &Scene) {
 }
 
 pub fn a_host_service_runs_on_the_users_own_certificates(scene: &Scene) {
-    let build = r#"set -e; mkdir programs && openssl genpkey -algorithm ed25519 -out release.key
-        cp "$WRAPPER" "$WRAPPER-direct" programs && ln -s "$DISK_TOOLS" programs/disk-tools
-        for name in cli port relay operator node-agent node-service s3-proxy volume-plugin; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
-        cloudtaser-release --key release.key --url https://r.example --programs programs release"#;
-    scene
-        .workstation
-        .for_cargo()
-        .with("BUILT", build_folder().unwrap())
-        .with("DISK_TOOLS", image_root("disk-tools").unwrap())
-        .with("WRAPPER", static_wrapper().unwrap())
-        .run(build)
-        .unwrap();
+    release::gather_programs(&scene.workstation).unwrap();
+    let build = "set -e; openssl genpkey -algorithm ed25519 -out release.key
+        cloudtaser-release --key release.key --url https://r.example --programs programs release";
+    scene.workstation.for_cargo().run(build).unwrap();
     scene
         .guest
         .install(

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use cloudtaser_rig::certificates::Identity;
 use cloudtaser_rig::guest::HOST_ADDRESS;
 use cloudtaser_rig::lab::registries::OPEN;
-use cloudtaser_rig::process::{Daemon, image_root, product_folder, static_wrapper};
+use cloudtaser_rig::process::Daemon;
+use cloudtaser_rig::release;
 use cloudtaser_rig::shell::Shell;
 
 use crate::scene::blocks_under;
@@ -40,19 +41,12 @@ impl Publisher {
     /// It has the keys `first`, `next` and `strangers`.
     pub fn start(in_lab: &Shell, identity: &Identity) -> Self {
         let shell = in_lab.for_cargo();
-        let built = product_folder().unwrap();
-        let prepare = r#"set -e
-            mkdir www programs && cp "$WRAPPER" "$WRAPPER-direct" programs && ln -s "$DISK_TOOLS" programs/disk-tools
-            for name in cli port relay operator node-agent node-service s3-proxy volume-plugin; do strip -o programs/cloudtaser-$name "$BUILT/cloudtaser-$name"; done
+        release::gather_programs(&shell).unwrap();
+        let prepare = r#"set -e; mkdir www
             for key in first next strangers; do
               openssl genpkey -algorithm ed25519 -out $key.key && openssl pkey -in $key.key -pubout -out $key.pem
             done"#;
-        shell
-            .with("BUILT", built)
-            .with("DISK_TOOLS", image_root("disk-tools").unwrap())
-            .with("WRAPPER", static_wrapper().unwrap())
-            .run(prepare)
-            .unwrap();
+        shell.run(prepare).unwrap();
         fs::write(shell.folder.join("tls.pem"), &identity.certificate).unwrap();
         fs::write(shell.folder.join("tls.key"), &identity.key).unwrap();
         let server = shell

@@ -220,6 +220,8 @@ pub fn a_hundred_short_pods_are_each_protected_before_their_secret(scene: &Scene
 }
 
 pub fn direct_mode_has_the_same_gate_and_protection(scene: &Scene) {
+    scene.node_is("AgentConnected", "Authenticated");
+    scene.sh("cloudtaser-cli target install --set shield.enabled=false");
     scene.lab.switch_to_direct_mode().unwrap();
     scene.sh(&format!(
         "cloudtaser-cli source grant --direct lab demo/default {PATH}"

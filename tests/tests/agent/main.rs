@@ -119,10 +119,12 @@ fn a_node_from_joining_to_the_uninstall() {
             after [channel::a_host_service_runs_on_the_users_own_certificates],
         full channel::the_secrets_that_cert_manager_is_asked_for_serve_the_channel
             after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
-        full gate::direct_mode_has_the_same_gate_and_protection
-            after [scheduling::a_new_node_is_held_until_its_agent_has_proved_every_vector],
         always lifecycle::the_uninstall_leaves_no_pin
             after [vectors::start_a_protected_pod_its_twin_and_a_neighbour],
+    );
+    // On a cluster of its own: one with shielded claims cannot leave its Port.
+    steps!(Scene::set_up(None);
+        full gate::direct_mode_has_the_same_gate_and_protection,
     );
     steps!(Scene::set_up(Some("lsm=landlock,lockdown,yama"));
         full scheduling::a_node_without_bpf_lsm_gets_no_pod_and_no_secret,

@@ -15,6 +15,7 @@ use crate::layout::{Family, Member};
 use crate::node::Node;
 use crate::options::Options;
 use crate::readiness::{Coverage, Policy, Readiness};
+use crate::turns::Turns;
 use crate::{programs, self_test};
 use cloudtaser_cri::Runtime;
 
@@ -23,6 +24,7 @@ pub struct Agent {
     pub coverage: Coverage,
     pub runtime: Runtime,
     pub attempts: AttemptQueue,
+    pub turns: Turns,
     /// The error says why nothing can be protected.
     enforcer: Result<Mutex<Enforcer>, String>,
     node: Node,
@@ -63,6 +65,7 @@ impl Agent {
             coverage: Coverage::new(vectors, policy, &options.accepted_gaps),
             runtime: Runtime::new(options.runtime_socket.clone()),
             attempts: AttemptQueue::default(),
+            turns: Turns::default(),
             enforcer,
             node,
             bpffs: bpffs.to_owned(),

@@ -18,6 +18,7 @@ mod run;
 mod self_test;
 mod server;
 mod sys;
+mod turns;
 mod vectors;
 
 use std::path::PathBuf;

@@ -31,6 +31,7 @@ pub async fn protect(agent: &Agent, order: &Order) -> Result<Protected, Refused>
         .await
         .map_err(not_ready)?;
     let denies = agent.policy.enforce || order.insist;
+    let turn = agent.turns.take().await?;
     block_in_place(|| {
         let Some(mut enforcer) = agent.lock_enforcer_unless_retired() else {
             return Err(Refused::NotReady("the agent is stopping".into()));
@@ -45,6 +46,7 @@ pub async fn protect(agent: &Agent, order: &Order) -> Result<Protected, Refused>
         };
         check_key_and_mark(&mut on_node, order, denies)
     })?;
+    drop(turn);
     let image = runtime.image_of(&container).await.map_err(not_ready)?;
     Ok(Protected {
         denies,

@@ -180,6 +180,9 @@ fn install_chart(
     ebpf.extend([
         ("enabled".into(), with_agent.into()),
         ("nodeSelector".into(), json!({ "rig": "guest" })),
+        // The guest is emulated, and its kubelet makes no QoS cgroups. With the chart's 10m, the agent would have
+        // no more weight than each of the pods that spin.
+        ("resources".into(), json!({ "requests": { "cpu": "500m" } })),
     ]);
     // As `target install` would.
     if node::has_newest_kubernetes(shell)? {

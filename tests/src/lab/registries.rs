@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::DNS_ADDRESS;
 use crate::certificates::Authority;
-use crate::process::{Daemon, image_root, product_folder, static_wrapper};
+use crate::process::{Daemon, build_folder, image_root, product_folder, static_wrapper};
 use crate::shell::Shell;
 
 /// Open to all. It also stands in for Docker Hub.
@@ -100,6 +100,8 @@ impl Registries {
 /// must be inside the lab.
 pub fn publish_product(shell: &Shell, with_agent: bool, options: &str) -> Result<Value> {
     let shell = shell
+        // Not from the PATH, where an older release's lab has its own.
+        .with("IMAGES", build_folder()?.join("cloudtaser-images"))
         .with("BUILT", product_folder()?)
         .with("WRAPPER", static_wrapper()?);
     let (for_the_guest, disk_tools) = match image_root("disk-tools") {
@@ -112,7 +114,7 @@ pub fn publish_product(shell: &Shell, with_agent: bool, options: &str) -> Result
         mkdir programs && cp "$WRAPPER" "$WRAPPER-direct" programs
         for part in operator node-service s3-proxy $FOR_THE_GUEST; do strip -o programs/cloudtaser-$part "$BUILT/cloudtaser-$part"; done
         [ -z "$DISK_TOOLS" ] || ln -s "$DISK_TOOLS" programs/disk-tools
-        cloudtaser-images --programs programs {options} {OPEN}/cloudtaser
+        "$IMAGES" --programs programs {options} {OPEN}/cloudtaser
         rm -r programs"#
     ))?;
     Ok(serde_json::from_str(&printed)?)

@@ -199,7 +199,7 @@ fn supply_openssl_3(guest: &Guest) {
         .starts_with("OpenSSL 1.")
     {
         let bin = env::split_paths(&search_path().unwrap())
-            .find(|bin| bin.to_string_lossy().contains("/openssl-3"));
+            .find(|bin| bin.to_string_lossy().contains("/openssl+"));
         guest
             .copy(bin.unwrap().parent().unwrap(), "/srv/openssl")
             .unwrap();

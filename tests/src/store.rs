@@ -110,9 +110,13 @@ impl Store {
         })
     }
 
+    /// The key is given once. A joining OpenBao 2.7.2 node that gets it again unseals twice, and may then miss its own
+    /// loss of the lead.
     pub fn unseal_as_any_node(&self) -> Result<()> {
+        self.daemon.wait_until("the node to take its key", || {
+            self.admin("PUT", "sys/unseal", json!({ "key": self.unseal_key }))
+        })?;
         self.daemon.wait_until("the node to serve", || {
-            self.admin("PUT", "sys/unseal", json!({ "key": self.unseal_key }))?;
             self.admin("GET", "sys/health?standbyok=true", Value::Null)
                 .map(drop)
         })

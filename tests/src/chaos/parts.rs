@@ -150,14 +150,7 @@ impl Parts {
         match fault {
             Fault::Kill(part) | Fault::Stop(part) => self.bring_back(&[part])?,
             Fault::Freeze(part) => self.daemon(part).signal(Signal::CONT)?,
-            Fault::Partition(part) => {
-                self.cut_off(part, false)?;
-                // An OpenBao 2.7.2 leader that was cut off does not always become healthy again. A keeper restarts it.
-                if matches!(part, Part::Store(_)) && self.store(0).wait_for_three_voters().is_err()
-                {
-                    self.bring_back(&[part])?;
-                }
-            }
+            Fault::Partition(part) => self.cut_off(part, false)?,
             Fault::MoveLeader => {}
         }
         self.wait_until_whole()

@@ -125,7 +125,8 @@ fn it_serves_through_its_own_rolling_upgrade_and_every_source_command_works() {
         let starter = scope.spawn(|| {
             let mut starts = 0;
             while !is_done.load(Relaxed) {
-                let ten = "for n in 0 1 2 3 4 5 6 7 8 9; do /cloudtaser/wrapper env || exit; done";
+                // At most ten a second: the broker allows a pod twenty, and a fast machine would start more.
+                let ten = "for n in 0 1 2 3 4 5 6 7 8 9; do sleep 0.1 & /cloudtaser/wrapper env || exit; wait; done";
                 let ran = admin
                     .attempt(
                         &format!("kubectl -n shop exec app -c app -- sh -c '{ten}'"),

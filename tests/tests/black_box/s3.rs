@@ -12,7 +12,7 @@ use cloudtaser_rig::shell::Shell;
 use cloudtaser_rig::{free_port, until};
 use serde_json::json;
 
-use crate::support::{Rig, error_of, unique};
+use crate::support::{Rig, error_of, files_with, unique};
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const KEY: &str = "transit/keys/shop";
@@ -231,14 +231,14 @@ fn the_aws_cli_works_over_tls_with_access_keys_from_the_store() {
         );
         assert_has!(client.run(&put).unwrap(), format!("Checksum{algorithm}"));
     }
-    assert_eq!(
-        scene
-            .backend
-            .shell
-            .attempt("grep -r a-telling-line data", "")
-            .unwrap()
-            .status,
-        Some(1)
+    // The same line, sent past the proxy, shows that the search can find it.
+    let send_past =
+        r"backend.put_object(Bucket=new_bucket(backend), Key='plain', Body=b'a-telling-line\n')";
+    assert_eq!(scene.python(send_past), "");
+    let in_the_clear = files_with(&scene.backend.shell.folder, "a-telling-line");
+    assert!(
+        matches!(&in_the_clear[..], [only] if only.ends_with("/plain/xl.meta")),
+        "{in_the_clear:?}"
     );
     let metrics = reqwest::blocking::get(format!("http://127.0.0.1:{metrics_port}/metrics"))
         .unwrap()

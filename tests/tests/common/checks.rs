@@ -42,7 +42,8 @@ pub fn json_of(ran: Ran) -> Value {
     serde_json::from_str(&ran.stdout).unwrap_or_else(|error| panic!("{error}: {ran:?}"))
 }
 
-/// The files under `folder` that hold `text`.
+/// The files under `folder` that hold `text`. A running program may delete a file during the search, and grep then
+/// searches the rest and exits with 2, so its status does not count.
 pub fn files_with(folder: &Path, text: &str) -> Vec<String> {
     let shell = Shell::new("test", folder).unwrap();
     let found = shell.attempt(

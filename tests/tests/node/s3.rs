@@ -93,14 +93,7 @@ fn a_pods_marker_is_nowhere_in_the_backend_and_a_deployment_reads_it_back() {
     assert_has!(proxys_log, "carrying out a request");
     assert!(!proxys_log.contains(&team.marker) && !proxys_log.contains(&backend.secret_key));
     assert_has!(backend.shell.run("find data/demo").unwrap(), "marker");
-    assert_eq!(
-        backend
-            .shell
-            .attempt(&format!("grep -r {} data", team.marker), "")
-            .unwrap()
-            .status,
-        Some(1)
-    );
+    assert_eq!(files_with(&backend.shell.folder, &team.marker), [""; 0]);
     assert_eq!(team.files_on_the_node_with(&backend.secret_key), "");
 
     let authority = Authority::new().unwrap();

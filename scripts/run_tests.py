@@ -265,7 +265,9 @@ class Runner:
             self.run_program("black_box", CLOUDTASER_TEST_STORE="vault")
         for script in ["chaos", "fuzz"]:
             if self.options.is_whole_run and includes(script):
-                ran = subprocess.run([f"scripts/{script}"], env=os.environ | self.environment, check=False)
+                # After a breach, chaos names the folder with its logs, so that folder must outlast this run's own.
+                environment = os.environ | self.environment | {"TMPDIR": tempfile.gettempdir()}
+                ran = subprocess.run([f"scripts/{script}"], env=environment, check=False)
                 if ran.returncode != 0:
                     self.failures.append(f"scripts/{script}")
         if includes("soak") and self.selected("black_box", ["soak::"]):
